@@ -1,0 +1,3 @@
+from tokensan.cli.main import main
+
+main(prog_name="tokensan")

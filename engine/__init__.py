@@ -1,0 +1,1 @@
+"""The built-in inference server, with named hook points."""

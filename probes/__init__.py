@@ -1,0 +1,1 @@
+"""The guard, its probes and the hook API."""

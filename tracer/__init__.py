@@ -1,0 +1,1 @@
+"""Settings, policies, records, the trace file and its diagnosis. Never imports torch."""

@@ -1,0 +1,43 @@
+"""The four policies: the one place that says what happens to a bad id."""
+
+from enum import Enum, auto
+
+from tokensan.tracer.records import Action, Name
+
+
+class Policy(Name):
+    DROP = "drop"
+    CLAMP = "clamp"
+    ASSERT = "assert"
+    TRACE = "trace"
+
+
+class Stake(Enum):
+    """What depends on the id, which with the policy decides its fate."""
+
+    ONLY_TOKEN = auto()  # the request has no valid token to go on from
+    LATER_TOKEN = auto()  # a valid token precedes it in its sampled row
+    DRAFT = auto()  # only the acceptance rate depends on it
+    POSITION = auto()  # an index into a position table, which no substitute makes right
+    CALL = auto()  # no adapter knows a request, so there is none to fail
+    CALL_POSITION = auto()
+
+
+def decide(policy: Policy, stake: Stake) -> Action:
+    if policy is Policy.TRACE:
+        return Action.OBSERVED
+    if policy is Policy.ASSERT or stake is Stake.CALL_POSITION:
+        return Action.RAISED
+    if stake is Stake.POSITION:
+        return Action.FAILED
+    if policy is Policy.CLAMP:
+        return Action.CLAMPED
+    return _DROP[stake]
+
+
+_DROP = {
+    Stake.ONLY_TOKEN: Action.FAILED,
+    Stake.LATER_TOKEN: Action.DROPPED,
+    Stake.DRAFT: Action.SUBSTITUTED,
+    Stake.CALL: Action.RAISED,
+}

@@ -1,0 +1,134 @@
+"""The trace's vocabulary: what a record holds, and the names that its fields take."""
+
+from enum import Enum
+from typing import Any
+
+FORMAT_VERSION = 1
+TRACE_FILE_NAME = "recovered_chain_trace.jsonl"
+
+Record = dict[str, Any]
+
+# Present in every record, null where unknown. An event's own fields follow them.
+COMMON_FIELDS = (
+    "v",
+    "time",  # ISO 8601 in UTC, with microseconds
+    "event",
+    "severity",
+    "run_id",
+    "request_id",  # as the client sees it
+    "engine_request_id",
+    "step",
+    "position",  # in the request's output; for a call with no adapter, in the flattened tensor
+    "value",  # the bad id; null for a valid id that came from a broken logits row
+    "bound",
+    "cause",
+    "policy",
+    "action",
+    "host",
+    "pid",
+    "rank",
+    "stack",  # "file:line in function" strings, innermost last
+)
+
+
+class Name(str, Enum):
+    """A string constant that formats as its value on every Python version."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Severity(Name):
+    FAULT = "fault"
+    NOTICE = "notice"
+
+
+class Event(Name):
+    """Sites added through the hook API bring further names.
+
+    A hop is any fault record that is not in `ABOUT_A_REQUEST` or `ABOUT_THE_RUN`. Every hop also
+    has `function` (where the probe sits), `model_role` ("target", "drafter" or null) and
+    `call_id` (set where no request owns the ids: one call is then one incident).
+    """
+
+    # Hops, in the order in which an id passes them.
+    LOGITS = "logits_row_broken"  # logits_max: "nan", "inf" or "-inf"
+    RECOVERED = "sample_recovered_tokens_return"
+    SAMPLER_OUTPUT = "sampler_output"  # sampled_token_ids, vocab_size
+    NEXT_TOKEN = "prepare_next_token_ids_padded"
+    ROTATION = "set_inputs_first_pass"
+    DRAFT_OUTPUT = "draft_output"  # draft_token_ids, vocab_size
+    ASYNC_OUTPUT = "update_async_output_token_ids"
+    ASYNC_DRAFTS = "update_async_spec_token_ids"
+    MODEL_INPUTS = "model_inputs"  # input_ids, slot: "prompt", "sampled" or "draft"
+    EMBEDDING = "embed_input_ids_out_of_range"  # also module (its name or class), caller
+
+    # model, endpoint, parameters (numbers and booleans), constraints (names), lora, prompt_length,
+    # traceparent; with TOKENSAN_RECORD_IDS also prompt_token_ids and constraint_values.
+    REQUEST = "faulty_request"
+    OUTCOME = "request_outcome"  # outcome; written once, when the request ends
+
+    RUN_START = "run_start"  # versions, program
+    # adapter, mode ("guard" or "observe"), attached (names), missing (name to reason),
+    # unguarded (sentences), versions, model
+    PROBES = "probes_attached"
+    POLICY_SWITCH = "policy_switch"  # previous
+    PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
+    REPEATS = "repeats_counted"  # site, count: records that were counted and not written
+    # reason ("invalid_id", "assert", "breaker" or "strict"), error. Makes `run` exit 70, not 0.
+    ENGINE_STOPPED = "engine_stopped"
+    RUN_END = "run_end"  # exit_status
+
+
+ABOUT_A_REQUEST = frozenset({Event.REQUEST, Event.OUTCOME})
+ABOUT_THE_RUN = frozenset(
+    {
+        Event.RUN_START,
+        Event.PROBES,
+        Event.POLICY_SWITCH,
+        Event.PROBE_ERROR,
+        Event.REPEATS,
+        Event.ENGINE_STOPPED,
+        Event.RUN_END,
+    }
+)
+
+
+class Cause(Name):
+    ALL_MASKED_LOGITS = "all_masked_logits"
+    NAN_LOGITS = "nan_logits"  # a NaN or +inf logit
+    SAMPLER_OUT_OF_RANGE = "sampler_out_of_range"  # a bad id from a row seen to be healthy
+    PLACEHOLDER_LEAK = "placeholder_leak"
+    POSITION_OVERFLOW = "position_overflow"
+    PADDED_VOCAB = "padded_vocab"  # past the vocabulary, inside the table's stored rows
+    BEYOND_TOKENIZER = "beyond_tokenizer"  # in the vocabulary but with no text: a notice
+    DRAFT_VOCAB_MISMATCH = "draft_vocab_mismatch"
+    MULTIMODAL_MARKER = "multimodal_marker"
+    GARBAGE_VALUE = "garbage_value"
+    INTEGER_WRAP = "integer_wrap"  # would read as a valid id once narrowed to 32 bits
+    CALLER_SUPPLIED = "caller_supplied"
+    UNKNOWN = "unknown"
+
+
+class Action(Name):
+    """What the guard did at one hop."""
+
+    OBSERVED = "observed"  # nothing was changed
+    CLAMPED = "clamped"  # the record's `replacement` took the id's place
+    DROPPED = "dropped"  # the row was cut here, and the request goes on from an earlier token
+    SUBSTITUTED = "substituted"  # made safe where no delivered token depends on it
+    FAILED = "failed"  # made safe, and the request is to fail
+    RAISED = "raised"  # InvalidTokenError is to be raised
+
+
+class Outcome(Name):
+    """How an incident ended."""
+
+    REQUEST_FAILED = "request_failed"
+    CONTINUED = "continued"  # no delivered token was affected
+    CLAMPED = "clamped"  # went on, and its text may be wrong
+    OBSERVED = "observed"  # went on unrepaired
+    RAISED = "raised"
+    PAST_END = "past_end"  # the request had already ended: the incident is only a notice
+    ENGINE_STOPPED = "engine_stopped"
+    UNKNOWN = "unknown"
