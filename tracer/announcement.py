@@ -1,0 +1,25 @@
+"""What the operator is told when probes attach."""
+
+from tokensan.tracer.records import Record
+
+
+def headline(record: Record) -> str | None:
+    """The line that says what a `probes_attached` record guards, if anything."""
+    attached = record.get("attached") or ()
+    if not attached:
+        return None
+    adapter = str(record.get("adapter"))
+    subject = f"{adapter} ({record['model']})" if record.get("model") else adapter
+    probes = f"{len(attached)} probe{'s' * (len(attached) != 1)}"
+    if record.get("mode") == "observe":
+        return f"warning: only observing {subject} with {probes}: nothing is repaired there"
+    return f"guarding {subject} with {probes}, policy {record.get('policy')}"
+
+
+def warnings(record: Record) -> list[str]:
+    """What a `probes_attached` record leaves unguarded."""
+    missing = record.get("missing") or {}
+    return [
+        *(f"warning: probe {name} is missing: {reason}" for name, reason in missing.items()),
+        *(f"warning: {sentence}" for sentence in record.get("unguarded") or ()),
+    ]

@@ -1,0 +1,85 @@
+"""Carries to the supervisor the records that could not be put in the file that it follows."""
+
+import contextlib
+import errno
+import os
+import socket
+import sys
+import tempfile
+from collections import deque
+
+SUPERVISOR_VARIABLE = "TOKENSAN_SUPERVISOR"  # "key:address", set only by `tokensan run`
+MAX_LINE_BYTES = 60_000 if sys.platform == "linux" else 2000
+_BACKLOG = 4096
+
+
+def is_supervised() -> bool:
+    return SUPERVISOR_VARIABLE in os.environ
+
+
+def _socket_address(address: str) -> str:
+    return "\0" + address[1:] if address.startswith("@") else address
+
+
+class Receiver:
+    def __init__(self) -> None:
+        name = f"tokensan-{os.urandom(8).hex()}"
+        # An abstract address needs no disk, which is the point. It has no permissions either, so a
+        # datagram must start with a key that only the command's environment holds.
+        abstract = sys.platform == "linux"
+        self._address = f"@{name}" if abstract else os.path.join(tempfile.gettempdir(), name)
+        self._key = os.urandom(16).hex()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(_socket_address(self._address))
+        self._socket.setblocking(False)
+
+    def variables(self) -> dict[str, str]:
+        return {SUPERVISOR_VARIABLE: f"{self._key}:{self._address}"}
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def receive(self) -> list[bytes]:
+        key = self._key.encode()
+        lines = []
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(_BACKLOG):
+                datagram = self._socket.recv(len(key) + MAX_LINE_BYTES)
+                if datagram.startswith(key):
+                    lines.append(datagram[len(key) :])
+        return lines
+
+    def close(self) -> None:
+        self._socket.close()
+        if not self._address.startswith("@"):
+            with contextlib.suppress(OSError):
+                os.unlink(self._address)
+
+
+class Sender:
+    """Waits only if asked to. The kernel may queue as few as ten datagrams; the rest stay here."""
+
+    def __init__(self) -> None:
+        self.backlog: deque[bytes] = deque(maxlen=_BACKLOG)
+
+    def send(self, line: bytes) -> None:
+        if is_supervised():
+            self.backlog.append(line)
+            self.flush()
+
+    def flush(self, patience: float = 0) -> None:
+        if not self.backlog:
+            return
+        key, _, address = os.environ.get(SUPERVISOR_VARIABLE, "").partition(":")
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.connect(_socket_address(address))
+                channel.settimeout(patience)
+                while self.backlog:
+                    channel.send(key.encode() + self.backlog[0])
+                    self.backlog.popleft()
+        except (BlockingIOError, TimeoutError):
+            pass
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:  # the supervisor is dead, or on another host
+                self.backlog.clear()
