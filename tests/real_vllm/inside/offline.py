@@ -1,0 +1,100 @@
+"""Runs in a rig: what the scenarios do with an offline `LLM`. Plain data in, plain data out."""
+
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+# Far more than any scenario needs: a request that is still running then never ends.
+STEP_LIMIT = 120
+
+
+def run(llm, requests, step_limit=STEP_LIMIT):
+    """Steps the engine by hand, so that requests can join late, be aborted, or be seen to hang."""
+    engine = llm.llm_engine
+    waiting, running, results = list(requests), {}, {}
+    for step in range(step_limit):
+        for request in [one for one in waiting if one.get("join_at", 0) <= step]:
+            waiting.remove(request)
+            name = request["request_id"]
+            engine.add_request(name, request["prompt"], _sampling_params(request))
+            running[name], results[name] = request, [_sample(None)]
+        for name in [name for name, one in running.items() if one.get("abort_at") == step]:
+            engine.abort_request([name])
+            results[name][0]["finish_reason"] = "abort"
+            del running[name]
+        for output in engine.step() if running else ():
+            results[output.request_id] = _samples(output)
+            if output.finished:
+                del running[output.request_id]
+        if not waiting and not running:
+            break
+    engine.abort_request(list(running))
+    _drain(llm)
+    return results
+
+
+def generate(llm, requests):
+    """`LLM.generate`, as an RL rollout calls it."""
+    prompts = [request["prompt"] for request in requests]
+    outputs = llm.generate(prompts, list(map(_sampling_params, requests)), use_tqdm=False)
+    _drain(llm)
+    return {one["request_id"]: _samples(out) for one, out in zip(requests, outputs, strict=True)}
+
+
+def blocks_in_use(llm):
+    pool = _core(llm).scheduler.kv_cache_manager.block_pool
+    return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # One block is reserved.
+
+
+def forget_prefixes(llm):
+    assert llm.reset_prefix_cache()
+
+
+def counters(llm):
+    return {one.name: one.value for one in llm.get_metrics() if hasattr(one, "value")}
+
+
+def runner_module(llm):
+    return type(model_runner(llm)).__module__
+
+
+def model_runner(llm):
+    return _core(llm).model_executor.driver_worker.worker.model_runner
+
+
+def _core(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def _drain(llm):
+    """Finishes the steps that async scheduling has in flight."""
+    core = _core(llm)
+    for _ in range(STEP_LIMIT):
+        if core.batch_queue or core.scheduler.has_requests():
+            llm.llm_engine.step()
+
+
+def _sampling_params(request):
+    harness_keys = ("request_id", "prompt", "join_at", "abort_at")
+    fields = {key: value for key, value in request.items() if key not in harness_keys}
+    fields["extra_args"] = fields.pop("vllm_xargs", None)
+    if "structured_outputs" in fields:
+        fields["structured_outputs"] = StructuredOutputsParams(**fields["structured_outputs"])
+    return SamplingParams(**fields)
+
+
+def _samples(output):
+    return [_sample(sample, output.num_cached_tokens) for sample in output.outputs]
+
+
+def _sample(sample, cached_tokens=0):
+    if sample is None:
+        return {"token_ids": [], "finish_reason": None}
+    logprobs = [{id_: one.logprob for id_, one in row.items()} for row in sample.logprobs or ()]
+    return {
+        "token_ids": list(sample.token_ids),
+        "text": sample.text,
+        "finish_reason": sample.finish_reason,
+        "stop_reason": sample.stop_reason,
+        "logprobs": logprobs,
+        "cached_tokens": cached_tokens,
+    }

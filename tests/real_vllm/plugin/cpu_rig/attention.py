@@ -1,0 +1,99 @@
+"""Paged attention in plain PyTorch, one request at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from vllm.v1.attention import backend
+
+
+@dataclass
+class RigMetadata:
+    query_starts: list[int]
+    lengths: list[int]
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class RigBuilder(backend.AttentionMetadataBuilder):
+    def __init__(self, kv_cache_spec, layer_names, vllm_config, device):
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
+        batch = common_attn_metadata
+        return RigMetadata(
+            batch.query_start_loc[: batch.num_reqs + 1].tolist(),
+            batch.seq_lens[: batch.num_reqs].tolist(),
+            batch.block_table_tensor,
+            batch.slot_mapping,
+        )
+
+
+class RigAttention(backend.AttentionImpl):
+    def __init__(self, num_heads, head_size, scale, num_kv_heads=None, *args, **kwargs):
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.kv_cache_dtype = "auto"
+
+    def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **kwargs):
+        output.zero_()
+        if attn_metadata is None:
+            return output
+        block_size = kv_cache.shape[2]
+        starts = attn_metadata.query_starts
+
+        slots = attn_metadata.slot_mapping[: starts[-1]]
+        (stored,) = torch.where(slots >= 0)
+        pairs = torch.cat([key[stored], value[stored]], dim=-1)
+        kv_cache[slots[stored] // block_size, :, slots[stored] % block_size] = pairs
+
+        for row, length in enumerate(attn_metadata.lengths):
+            start, end = starts[row], starts[row + 1]
+            if start == end or length == 0:
+                continue
+            blocks = attn_metadata.block_table[row, : -(-length // block_size)]
+            history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
+            keys, values = history.chunk(2, dim=-1)
+            visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+            attended = scaled_dot_product_attention(
+                query[start:end].transpose(0, 1),
+                keys,
+                values,
+                attn_mask=visible,
+                scale=self.scale,
+                enable_gqa=True,
+            )
+            output[start:end] = attended.transpose(0, 1).reshape(output[start:end].shape)
+        return output
+
+
+class RigBackend(backend.AttentionBackend):
+    """The cache is [blocks, KV heads, block size, 2 x head size], keys before values."""
+
+    accept_output_buffer = True
+    supported_dtypes = (torch.float32, torch.bfloat16, torch.float16)
+
+    @staticmethod
+    def get_name():
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls():
+        return RigAttention
+
+    @staticmethod
+    def get_builder_cls():
+        return RigBuilder
+
+    # Older versions ask for a shape, newer ones for a named layout.
+    @staticmethod
+    def get_kv_cache_shape(num_blocks, block_size, num_kv_heads, head_size, cache_dtype_str=None):
+        return (num_blocks, num_kv_heads, block_size, 2 * head_size)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls):
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        return (KVCacheLayout.LBHNC,)

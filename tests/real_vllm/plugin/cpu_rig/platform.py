@@ -1,0 +1,55 @@
+"""An out-of-tree platform whose device is the CPU."""
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+
+class RigPlatform(Platform):
+    # Not PlatformEnum.CPU: that turns async scheduling off and replaces the GPU code paths.
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        vllm_config.parallel_config.worker_cls = "cpu_rig.worker.RigWorker"
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        if vllm_config.cache_config.block_size is None:
+            vllm_config.cache_config.block_size = 16
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.disable_cascade_attn = True
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        return "cpu_rig.attention.RigBackend"
+
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "cpu"
+
+    @classmethod
+    def is_pin_memory_available(cls):
+        return False
+
+    @classmethod
+    def get_current_memory_usage(cls, device=None):
+        return 0
+
+    @classmethod
+    def num_compute_units(cls, device_id=0):
+        return 1
+
+    @classmethod
+    def import_kernels(cls):
+        """The wheel's compiled kernels need CUDA."""
+
+    @classmethod
+    def set_device(cls, device):
+        pass
+
+    @classmethod
+    def manual_seed_all(cls, seed):
+        torch.manual_seed(seed)

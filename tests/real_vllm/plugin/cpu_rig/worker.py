@@ -1,0 +1,72 @@
+"""vLLM's GPU worker with the stock model runner, on the CPU."""
+
+import contextlib
+import os
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from cpu_rig import cuda_stand_ins, interpreter
+
+# Before the runners are imported: they bind some of the replaced names.
+cuda_stand_ins.install()
+interpreter.install()
+
+from vllm.platforms import current_platform  # noqa: E402
+from vllm.utils.torch_utils import set_random_seed  # noqa: E402
+from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
+
+from cpu_rig import faults  # noqa: E402
+
+KV_CACHE_BYTES = 64 << 20
+
+
+class RigWorker(gpu_worker.Worker):
+    def init_device(self):
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self._rendezvous(), self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        if hasattr(self, "_init_workspace_and_model_runner"):
+            self._init_workspace_and_model_runner()
+            return
+        gpu_worker.init_workspace_manager(self.device, 1)
+        if self.use_v2_model_runner:
+            from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+        else:
+            from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+
+    def _rendezvous(self):
+        """A file, since PyTorch's TCP store listens on every interface."""
+        folder = Path(os.environ["CPU_RIG_SCRATCH"])
+        return (folder / f"rendezvous-{self.vllm_config.instance_id}").as_uri()
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return contextlib.nullcontext()
+
+    def _scoped_allocator_max_split(self, max_split_size_mb):
+        return contextlib.nullcontext()
+
+    def determine_available_memory(self):
+        return KV_CACHE_BYTES
+
+    def initialize_from_config(self, kv_cache_config):
+        # A draft model's layers repeat the target's indices, which only known platforms may do.
+        with mock.patch.object(type(current_platform), "is_cpu", return_value=True):
+            super().initialize_from_config(kv_cache_config)
+
+    def compile_or_warm_up_model(self):
+        self.planter = faults.planter_for(self.model_runner, self.rank)
+        times = getattr(worker_base, "CompilationTimes", None)
+        return times(0.0, 0.0) if times else 0.0
+
+    def execute_model(self, scheduler_output):
+        self.planter.before_forward(scheduler_output)
+        return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output):
+        with self.planter.sampling():
+            return super().sample_tokens(grammar_output)
