@@ -19,6 +19,7 @@ class Stake(Enum):
     LATER_TOKEN = auto()  # a valid token precedes it in its sampled row
     DRAFT = auto()  # only the acceptance rate depends on it
     POSITION = auto()  # an index into a position table, which no substitute makes right
+    UNOWNED = auto()  # in an engine's step, but in no row that a request is known to own
     CALL = auto()  # no adapter knows a request, so there is none to fail
     CALL_POSITION = auto()
 
@@ -39,5 +40,6 @@ _DROP = {
     Stake.ONLY_TOKEN: Action.FAILED,
     Stake.LATER_TOKEN: Action.DROPPED,
     Stake.DRAFT: Action.SUBSTITUTED,
+    Stake.UNOWNED: Action.CLAMPED,
     Stake.CALL: Action.RAISED,
 }

@@ -1,0 +1,103 @@
+"""Where the guard kernels leave their findings: fixed slots in host memory.
+
+There is one buffer for each step in flight, and in it one slot for each site and batch row, so no
+flood of faults can crowd out another request's. For a GPU the memory is pinned: kernels write to
+it directly, the host reads it with no copy, and it outlives a dead CUDA context.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+SITES = 32
+WINDOW = 8
+PLACEHOLDER = -1
+
+
+class Repair(IntEnum):
+    NONE = 0
+    CLAMP = 1
+    REPLACE = 2  # sampled rows are cut; elsewhere id 0 takes the place
+
+
+class Health(IntEnum):
+    """A logits row's state, ordered so that a row's is the maximum of its parts'."""
+
+    UNSEEN = -1
+    ALL_MASKED = 0
+    HEALTHY = 1
+    INFINITE = 2
+    NAN = 3
+
+
+class Finding(NamedTuple):
+    """The first bad id of one row at one site. A slot holds these fields in order, after `row`."""
+
+    row: int
+    bad_ids: int  # 0 marks a free slot
+    column: int
+    value: int
+    bound: int
+    health: int
+    start: int  # the row's offset in a flat tensor
+    length: int
+    drafts: int  # how many of the row's last ids are drafts; -1 if the kernel was not told
+    sequence_length: int  # -1 if the kernel was not told
+    owned_rows: int  # rows from this one on belong to no request
+    low: int
+    high: int
+    window: tuple[int, ...]  # the aligned run of WINDOW ids around `column`, before repair
+
+
+HEADER = len(Finding._fields) - 2
+SLOT = HEADER + WINDOW
+
+
+class Board:
+    def __init__(self, buffers: int, rows: int, pinned: bool) -> None:
+        self.buffers = buffers
+        self.rows = rows
+        shape = (buffers, SITES, rows, SLOT)
+        # Normal tensors on the host, whatever mode and default device the caller is under.
+        with torch.inference_mode(False):
+            if pinned:
+                self.slots = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=True)
+            else:
+                self.slots = torch.from_numpy(np.zeros(shape, np.int64))  # pages come when touched
+            self.dirty = torch.zeros(shape[:2], dtype=torch.int8, device="cpu", pin_memory=pinned)
+        self._slots = self.slots.numpy()
+        self._dirty = self.dirty.numpy()
+        self._clean = self._dirty.tobytes()
+
+    def is_clean(self) -> bool:
+        """All that a clean step reads."""
+        return self._dirty.tobytes() == self._clean
+
+    def dirty_sites(self, buffer: int) -> list[int]:
+        return [int(site) for site in np.flatnonzero(self._dirty[buffer])]
+
+    def put(self, buffer: int, site: int, finding: Finding) -> None:
+        """Write as a kernel does: the first finding of a slot stays."""
+        slot = self._slots[buffer, site, finding.row]
+        if slot[0] == 0:
+            slot[: HEADER + len(finding.window)] = (*finding[1:-1], *finding.window)
+            self._dirty[buffer, site] = 1
+
+    def take(self, buffer: int, site: int) -> list[Finding]:
+        """Read and free a site's slots. The launches that wrote them must have finished."""
+        self._dirty[buffer, site] = 0
+        slots = self._slots[buffer, site]
+        findings = []
+        for row in np.flatnonzero(slots[:, 0]).tolist():
+            fields = slots[row].tolist()
+            slots[row, 0] = 0
+            finding = Finding._make((row, *fields[:HEADER], ()))
+            filled = min(WINDOW, finding.length - window_start(finding.column))
+            findings.append(finding._replace(window=tuple(fields[HEADER : HEADER + filled])))
+        return findings
+
+
+def window_start(column: int) -> int:
+    return column - column % WINDOW

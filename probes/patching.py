@@ -1,0 +1,163 @@
+"""Puts probes around an engine's functions, by what those look like and not by their version."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
+from tokensan.tracer.records import Event
+from tokensan.tracer.settings import settings
+from tokensan.tracer.writer import emit
+
+
+class Call:
+    """One call of a probed function. Arguments go by name, since their positions move."""
+
+    __slots__ = ("_positions", "args", "kwargs", "memo", "result")
+
+    def __init__(
+        self, positions: dict[str, int], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self._positions = positions
+        self.args = args
+        self.kwargs = kwargs
+        self.memo: Any = None  # from `before` to `after`
+        self.result: Any = None
+
+    def __getitem__(self, name: str) -> Any:
+        """None for an argument that was left out, or that this version lacks."""
+        position = self._positions.get(name, sys.maxsize)
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        position = self._positions.get(name, sys.maxsize)
+        if position < len(self.args):
+            self.args = (*self.args[:position], value, *self.args[position + 1 :])
+        else:
+            self.kwargs[name] = value
+
+
+Hook = Callable[[Call], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """Probes of one name are alternatives: the site is covered if any of them fits."""
+
+    name: str
+    module: str
+    path: str  # "function" or "Class.method"
+    arguments: tuple[str, ...] = ()  # that the hooks rely on
+    before: Hook | None = None
+    after: Hook | None = None
+    failed: Hook | None = None  # the function raised; `call.result` is the error
+    essential: bool = False  # without it a repair could not be followed by a request's failure
+    optional: bool = False  # only some versions or configurations have this site
+
+
+_attached: set[Probe] = set()
+_misfits: dict[Probe, str] = {}
+
+
+def attach(probes: Iterable[Probe], module: ModuleType) -> None:
+    """Attach those of `probes` that are meant for `module` and fit it."""
+    for probe in probes:
+        if probe.module != module.__name__ or probe in _attached:
+            continue
+        *classes, name = probe.path.split(".")
+        owner: Any = module
+        for class_name in classes:
+            owner = getattr(owner, class_name, None)
+        original = vars(owner).get(name) if owner is not None else None
+        if not inspect.isfunction(original):
+            _misfits[probe] = f"{probe.module} has no function {probe.path}"
+            continue
+        parameters = inspect.signature(original).parameters
+        if lacking := [each for each in probe.arguments if each not in parameters]:
+            _misfits[probe] = f"{probe.path} takes no argument {', '.join(lacking)}"
+            continue
+        positional = (p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        wrapper = _wrap(probe, original, {each: i for i, each in enumerate(positional)})
+        setattr(owner, name, wrapper)
+        if owner is module:
+            _rebind(module.__name__.partition(".")[0], name, original, wrapper)
+        _attached.add(probe)
+
+
+def _wrap(probe: Probe, original: Callable[..., Any], positions: dict[str, int]) -> Any:
+    before, after, failed = probe.before, probe.after, probe.failed
+
+    def run(hook: Hook, call: Call) -> None:
+        try:
+            hook(call)
+        except DeliberateStop:
+            raise
+        except Exception as error:
+            report_own_error(f"the probe at {probe.path}", error)
+            if settings().strict:
+                raise stop_engine("strict", f"the probe at {probe.path} failed") from error
+
+    @functools.wraps(original)
+    def probed(*args: Any, **kwargs: Any) -> Any:
+        call = Call(positions, args, kwargs)
+        if before is not None:
+            run(before, call)
+        try:
+            call.result = original(*call.args, **call.kwargs)
+        except Exception as error:
+            if failed is not None:
+                call.result = error
+                run(failed, call)
+            raise
+        if after is not None:
+            run(after, call)
+        return call.result
+
+    return probed
+
+
+def _rebind(package: str, name: str, original: object, wrapper: object) -> None:
+    """Reach the modules that imported the function by name before it was probed."""
+    for module_name, module in tuple(sys.modules.items()):
+        if module_name.startswith(f"{package}.") and vars(module).get(name) is original:
+            setattr(module, name, wrapper)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    attached: list[str]
+    missing: dict[str, str]  # a site's name, and why none of its probes fits
+    can_repair: bool
+
+
+def coverage(probes: Sequence[Probe]) -> Coverage:
+    attached = list(dict.fromkeys(probe.name for probe in probes if probe in _attached))
+    missing: dict[str, str] = {}
+    for probe in probes:
+        # An optional site counts as missing once its module is there and has another shape.
+        if probe.name not in attached and (probe in _misfits or not probe.optional):
+            reason = _misfits.get(probe, f"{probe.module} is not imported")
+            if probe.name not in missing or probe in _misfits:
+                missing[probe.name] = reason
+    essential = {probe.name for probe in probes if probe.essential}
+    return Coverage(attached, missing, can_repair=essential.issubset(attached))
+
+
+def announce(adapter: str, found: Coverage, unguarded: Sequence[str] = (), **fields: Any) -> None:
+    """Tell the operator what is guarded. Under strict mode a missing probe stops the engine."""
+    emit(
+        Event.PROBES,
+        adapter=adapter,
+        mode="guard" if found.can_repair else "observe",
+        attached=found.attached,
+        missing=found.missing,
+        unguarded=list(unguarded),
+        **fields,
+    )
+    if settings().strict and found.missing:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in found.missing.items())
+        raise stop_engine("strict", f"TOKENSAN_STRICT is set and probes are missing ({reasons})")

@@ -1,0 +1,142 @@
+"""Turns a finding into its trace records and a verdict."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tokensan.kernels.guard_board import Finding
+from tokensan.probes.errors import report_own_error
+from tokensan.probes.hop import Hop
+from tokensan.probes.sites import Request, Site, Verdict
+from tokensan.tracer.records import Action, Cause, Event, Record, Severity
+from tokensan.tracer.settings import settings
+from tokensan.tracer.writer import emit
+
+if TYPE_CHECKING:
+    from tokensan.probes.step import Step
+
+_UNREAD_IF_DISCARDED = (Event.SAMPLER_OUTPUT, Event.DRAFT_OUTPUT)
+_REMEMBERED_REQUESTS = 4096
+_CHAIN_STEPS = 2  # a bad id this soon after another of the same request is its consequence
+
+listeners: list[Callable[[Record], None]] = []
+
+
+@dataclass
+class _Chain:
+    """The latest trouble of one request."""
+
+    cause: Cause
+    origin: str
+    step: int
+    failed: bool = False
+    hops: set[tuple[str, bool, int]] = field(default_factory=set)  # those of `step`
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.find_request: Callable[[str], Request | None] = lambda request_id: None
+        self.vocab_size = 0
+        self._chains: dict[str, _Chain] = {}
+        self._noticed_padding: set[Site] = set()
+        self._calls = itertools.count(1)
+
+    def forget(self, request_ids: Iterable[str]) -> None:
+        """These ids now name new requests."""
+        for request_id in request_ids if self._chains else ():
+            self._chains.pop(request_id, None)
+
+    def report(
+        self,
+        step: Step,
+        site: Site,
+        finding: Finding,
+        request_id: str | None,
+        own_fields: dict[str, Any] | None,
+        *,
+        is_call: bool,
+    ) -> Verdict | None:
+        if site.event == Event.RECOVERED:
+            step.recovered[finding.row] = site, finding
+            return None
+        if request_id is None and not is_call:
+            if site.event in _UNREAD_IF_DISCARDED and step.batch.is_discarded(finding.row):
+                return None
+            request_id = _owner(step, finding)
+            if request_id is None and (finding.owned_rows or not step.batch.request_ids):
+                self._notice_padding(step, site, finding)
+                return None
+
+        request = None if request_id is None else self.find_request(request_id)
+        hop = Hop(step, site, finding, request_id, request, is_call)
+        hop.own_fields.update(own_fields or {})
+        cause, origin, severity = hop.cause(self.vocab_size), hop.origin, Severity.FAULT
+        if request_id is not None:
+            is_first = request_id not in self._chains
+            chain = self._chain(request_id, step.number or 0, cause, origin)
+            cause, origin = (cause if hop.broken_logits else chain.cause), chain.origin
+            key = (site.event, site.drafter, finding.value)
+            if key in chain.hops and not hop.broken_logits:
+                return None  # the same id at the same hop, seen again for want of a repair
+            chain.hops.add(key)
+            if chain.failed:
+                severity = Severity.NOTICE  # a step that was already in flight
+            chain.failed |= hop.action is Action.FAILED
+            if is_first and request is not None:
+                _describe(request, cause=cause, **hop.identity)
+        else:
+            hop.identity["call_id"] = f"{os.getpid()}-{next(self._calls)}"
+        for event, fields in hop.records():
+            _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
+        return hop.verdict(cause, origin)
+
+    def _chain(self, request_id: str, step: int, cause: Cause, origin: str) -> _Chain:
+        chain = self._chains.pop(request_id, None) or _Chain(cause, origin, step)
+        if step - chain.step > _CHAIN_STEPS or chain.cause is Cause.UNKNOWN:
+            chain.cause = cause
+        if step != chain.step:
+            chain.step, chain.hops = step, set()
+        self._chains[request_id] = chain
+        if len(self._chains) > _REMEMBERED_REQUESTS:
+            del self._chains[next(iter(self._chains))]
+        return chain
+
+    def _notice_padding(self, step: Step, site: Site, finding: Finding) -> None:
+        """Stale ids recur on every padded step, so each site tells of them once."""
+        if site not in self._noticed_padding:
+            self._noticed_padding.add(site)
+            hop = Hop(step, site, finding, None, None, is_call=False)
+            hop.action = Action.SUBSTITUTED if step.repair else Action.OBSERVED
+            for event, fields in hop.records():
+                _publish(emit(event, cause=Cause.UNKNOWN, padding=True, **hop.identity, **fields))
+
+
+def _owner(step: Step, finding: Finding) -> str | None:
+    request_ids = step.batch.request_ids
+    if finding.row < min(finding.owned_rows, len(request_ids)):
+        return request_ids[finding.row]
+    return request_ids[0] if len(request_ids) == 1 and not finding.owned_rows else None
+
+
+def _describe(request: Request, **identity: Any) -> None:
+    try:
+        details = request.details()
+    except Exception as error:
+        report_own_error("the description of a request", error)
+        details = {}
+    details.update(prompt_length=request.prompt_length, prompt_token_ids=list(request.prompt))
+    if not settings().record_ids:
+        details.update(prompt_token_ids=None, constraint_values=None)
+    emit(Event.REQUEST, **identity, **details)
+
+
+def _publish(record: Record) -> None:
+    for listener in tuple(listeners):
+        try:
+            listener(dict(record))
+        except Exception as error:
+            report_own_error(f"the listener {getattr(listener, '__name__', '')}".strip(), error)

@@ -1,0 +1,44 @@
+"""Names a bad id's cause from what was seen at its site, and claims no more than that."""
+
+from dataclasses import dataclass
+
+from tokensan.tracer.records import Cause
+
+# Sentinels (-1, -100) and ids of added tokens lie this close to the vocabulary; stray bits do not.
+_NEAR = 4096
+
+
+@dataclass(frozen=True)
+class Evidence:
+    value: int
+    bound: int
+    logits: Cause | None = None  # what was wrong with the row it was sampled from
+    healthy_logits: bool = False
+    sampled: bool = False  # seen at the sampler's output
+    in_engine: bool = False  # where -1 is the placeholder for a token still in flight
+    positional: bool = False
+    supplied: bool = False  # it stands in the prompt or the configuration
+    multimodal: bool = False  # that prompt holds images, audio or embeddings
+    stored_rows: int = 0  # of the table or the logits, padding included
+    target_vocab: int = 0  # set at a drafter's table
+
+
+def classify(seen: Evidence) -> Cause:
+    value, bound = seen.value, seen.bound
+    if seen.logits is not None:
+        return seen.logits
+    if seen.positional:
+        return Cause.POSITION_OVERFLOW
+    if bound <= value < seen.target_vocab:
+        return Cause.DRAFT_VOCAB_MISMATCH
+    if seen.supplied:
+        return Cause.MULTIMODAL_MARKER if seen.multimodal else Cause.CALLER_SUPPLIED
+    if bound <= value < seen.stored_rows:
+        return Cause.PADDED_VOCAB
+    if abs(value) >= 2**31 and value % 2**32 < bound:
+        return Cause.INTEGER_WRAP
+    if not -_NEAR <= value < 2 * bound + _NEAR:
+        return Cause.GARBAGE_VALUE
+    if seen.sampled:
+        return Cause.SAMPLER_OUT_OF_RANGE if seen.healthy_logits else Cause.UNKNOWN
+    return Cause.PLACEHOLDER_LEAK if value == -1 and seen.in_engine else Cause.UNKNOWN
