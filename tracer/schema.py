@@ -1,0 +1,82 @@
+"""Turns a decoded JSON object into a record whose known fields have their proper types."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from tokensan.tracer.records import COMMON_FIELDS, FORMAT_VERSION, Record
+
+
+class TraceError(ValueError):
+    """A trace that cannot be read. The message says why, and what to do."""
+
+
+_FIELDS_BY_TYPE = {
+    str: """time severity run_id request_id engine_request_id cause policy action host function
+        model_role logits_max slot module caller model endpoint traceparent outcome adapter mode
+        previous probe error site site_severity reason""",
+    int: "step position value bound pid rank rows vocab_size replacement prompt_length count "
+    "exit_status",
+    list: "stack constraints attached unguarded prompt_token_ids",
+    dict: "parameters constraint_values versions missing",
+}
+_TYPES = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in names.split()}
+
+# A trace has few layouts of field names and types, so each is checked once.
+_sound_layouts: set[tuple[object, ...]] = set()
+_MAX_LAYOUTS = 4096
+
+
+def is_record(value: Any) -> bool:
+    """Whether `value` is ours, and not another program's JSON in the same log."""
+    if type(value) is not dict or "event" not in value:
+        return False
+    if "run_id" not in value and "severity" not in value:
+        return False
+    version = value.get("v")
+    if version == FORMAT_VERSION:
+        return type(value["event"]) is str
+    if type(version) in (int, float) and version > FORMAT_VERSION:
+        raise TraceError(
+            f"the trace has format version {version}, and this tokensan reads version "
+            f"{FORMAT_VERSION}; upgrade tokensan to read it"
+        )
+    return False
+
+
+def conform(record: Record) -> list[str]:
+    """Adds missing common fields, nulls those of a wrong type, and returns the latter's names."""
+    layout = (*record, *map(type, record.values()))
+    if layout in _sound_layouts:
+        return []
+    mistyped = [
+        name
+        for name, value in record.items()
+        if value is not None and type(value) is not _TYPES.get(name, type(value))
+    ]
+    missing = [name for name in COMMON_FIELDS if name not in record]
+    if not (mistyped or missing) and len(_sound_layouts) < _MAX_LAYOUTS and len(record) < 100:
+        _sound_layouts.add(layout)
+    record.update(dict.fromkeys(missing))
+    for name in mistyped:
+        record[name] = _converted(record[name], _TYPES[name])
+    return [name for name in mistyped if record[name] is None]
+
+
+def _converted(value: object, kind: type) -> object:
+    """Undoes what data frames and log stores do to numbers."""
+    if kind is str and type(value) is int:
+        return str(value)
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    if kind is int and type(value) is str and len(value) < 32:
+        return int(value) if value.removeprefix("-").isdecimal() else None
+    return None
+
+
+def seconds(record: Record) -> float | None:
+    """The record's time, in seconds since the epoch."""
+    try:
+        moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
+    except (AttributeError, KeyError, ValueError, OverflowError):
+        return None

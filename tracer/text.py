@@ -1,0 +1,36 @@
+"""Keeps strings from a trace, which clients choose, from being anything but text."""
+
+import re
+
+_BACKTICKS = re.compile("`+")
+
+
+def printable(value: object, limit: int = 200) -> str:
+    """`value` on one line, with control and direction characters spelled out as escapes."""
+    text = str(value)
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}...{text[-limit // 2 :]}"
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def code_span(value: object) -> str:
+    """Markdown that shows `value` as it is: no link, mention, image or HTML."""
+    text = printable(value, 400) or " "
+    ticks = "`" * (_longest_backticks(text) + 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def code_block(text: str, language: str = "text") -> str:
+    """A Markdown block that nothing in `text` can close."""
+    fence = "`" * max(3, _longest_backticks(text) + 1)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _longest_backticks(text: str) -> int:
+    return max(map(len, _BACKTICKS.findall(text)), default=0)
