@@ -23,3 +23,14 @@ lint: $(READY)
 	for package in $(PACKAGES); do ln -sfn ../../../$$package .cache/mypy-path/tokensan/$$package; done
 	MYPYPATH=.cache/mypy-path $(BIN)/mypy -p tokensan
 	$(BIN)/python scripts/check_imports.py
+
+# The official vLLM wheels on the CPU: see docs/vllm-rigs.md.
+.PHONY: test-vllm demo-vllm
+
+test-vllm: $(READY)
+	$(PYTHON) -m tests.real_vllm.build
+	$(BIN)/pytest tests/real_vllm
+
+demo-vllm:
+	$(PYTHON) -m tests.real_vllm.build 0.17.1
+	.rigs/0.17.1/bin/python -m tests.real_vllm.demo

@@ -1,13 +1,15 @@
 """Builds the rigs: for each vLLM version, a virtual environment with the official wheel.
 
-python -m tests.real_vllm.build [VERSION...]
+A rig that is up to date is kept. tokensan is then installed into it from a fresh wheel.
 """
 
+import argparse
 import email
 import json
 import re
+import shutil
 import subprocess
-import sys
+import tempfile
 import time
 import venv
 from pathlib import Path
@@ -44,6 +46,11 @@ def cpu_requirements(rig):
     return [line for line in declared if "extra ==" not in line and not LEFT_OUT.match(line)]
 
 
+def installed_packages(rig):
+    folders = rig.glob("lib/python*/site-packages/*.dist-info")
+    return dict(sorted(folder.stem.rsplit("-", 1) for folder in folders))
+
+
 def recipe(version):
     """All that decides a rig's contents: it is built again when this changes."""
     plugin = (PLUGIN / "pyproject.toml").read_text()
@@ -61,17 +68,45 @@ def build(version):
     pip_install(rig, "--no-deps", f"vllm=={version}")
     pip_install(rig, TORCH, *PACKAGES[version], *cpu_requirements(rig))
     pip_install(rig, "--editable", PLUGIN)
+    (rig / "packages.json").write_text(json.dumps(installed_packages(rig)))
     stamp.write_text(recipe(version))
     print(f"built in {time.monotonic() - started:.0f} s", flush=True)
 
 
-def main(versions):
+def build_wheel(rig, folder):
+    """From a copy: a build folder left in the checkout would bring deleted files back."""
+    left_out = shutil.ignore_patterns(".*", "build", "dist", "tests", "*.egg-info", "tokensan-*")
+    source = shutil.copytree(CHECKOUT, folder / "source", ignore=left_out)
+    pip = [rig / "bin/python", "-m", "pip"]
+    subprocess.run([*pip, "wheel", "--quiet", "--no-deps", "-w", folder, source], check=True)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("versions", nargs="*", help=f"default: {' '.join(PACKAGES)}")
+    parser.add_argument("--editable", action="store_true", help="run tokensan from the checkout")
+    arguments = parser.parse_args()
+    versions = arguments.versions or list(PACKAGES)
     for version in versions:
         if version not in PACKAGES:
-            sys.exit(f"no rig for vLLM {version}; there are rigs for {', '.join(PACKAGES)}")
-    for version in versions or PACKAGES:
+            parser.error(f"no rig for vLLM {version}; there are rigs for {', '.join(PACKAGES)}")
+    for version in versions:
         build(version)
+    rigs = [RIGS / version for version in versions]
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.editable:
+            tokensan = ["--editable", CHECKOUT]
+        else:
+            tokensan = [build_wheel(rigs[0], Path(folder))]
+        for rig in rigs:
+            # pip would keep an installed tokensan, as its version number is the same.
+            if "tokensan" in installed_packages(rig):
+                uninstall = ["-m", "pip", "uninstall", "--quiet", "--yes", "tokensan"]
+                subprocess.run([rig / "bin/python", *uninstall], check=True)
+            pip_install(rig, *tokensan)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -58,6 +58,30 @@ class Rig:
             )
 
 
+@dataclass(frozen=True)
+class Runner:
+    """One of vLLM's model runners, in one rig."""
+
+    rig: Rig
+    generation: int
+
+    def __str__(self):
+        return f"{self.rig.version}-V{self.generation}"
+
+    @property
+    def environment(self):
+        if self.rig.version != "0.24.0":  # The only rig that runs both.
+            return {}
+        return {"VLLM_USE_V2_MODEL_RUNNER": str(self.generation - 1)}
+
+
+V1_17 = Runner(Rig("0.17.1"), 1)
+V1_24 = Runner(Rig("0.24.0"), 1)
+V2_24 = Runner(Rig("0.24.0"), 2)
+V2_35 = Runner(Rig("0.35.0"), 2)
+RUNNERS = [V1_17, V1_24, V2_24, V2_35]
+
+
 class Trace:
     """A trace folder, read as a user reads it: by `tokensan explain`."""
 
@@ -83,7 +107,10 @@ class Trace:
 
 
 def engine_options(drafter=None, vocab=checkpoints.SMALL_VOCAB, drafts=DRAFT_TOKENS, **overrides):
-    """Arguments for `LLM`. The drafter is None, "draft_model", "eagle" or "ngram"."""
+    """Arguments for `LLM`. The drafter is None, "draft_model", "eagle", "ngram" or "self".
+
+    "self" is the target as its own draft model: all of a greedy request's drafts are accepted.
+    """
     options = {
         "model": overrides.get("model") or checkpoints.target(vocab),
         "dtype": "float32",
@@ -98,6 +125,8 @@ def engine_options(drafter=None, vocab=checkpoints.SMALL_VOCAB, drafts=DRAFT_TOK
         speculation = {"method": drafter, "num_speculative_tokens": drafts}
         if drafter == "ngram":
             speculation |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+        elif drafter == "self":
+            speculation |= {"method": "draft_model", "model": options["model"]}
         else:
             make = checkpoints.eagle if drafter == "eagle" else checkpoints.draft
             speculation["model"] = make(vocab)

@@ -17,6 +17,11 @@ def bystander(**fields):
     return request("bystander", fields.pop("prompt", "the quick brown fox"), **fields)
 
 
+def long_bystander(**fields):
+    """Still streaming when a request that is sent after it has ended."""
+    return bystander(max_tokens=120, **fields)
+
+
 def trigger_a(**fields):
     """The grammar ends up allowing only the end of the text, which `min_tokens` forbids."""
     choice = {"choice": ["yes", "no"]}
@@ -38,7 +43,7 @@ def trigger_c(**fields):
 def victim(**fields):
     """The request of `planted`, without its fault."""
     fields = {"temperature": 0, "max_tokens": 6, **fields}
-    return request("victim", fields.pop("prompt", "one two one two one two"), **fields)
+    return request("victim", fields.pop("prompt", "a victim speaks"), **fields)
 
 
 def planted(kind, value, at=2, once=False, rank=None, **fields):

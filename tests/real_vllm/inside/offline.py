@@ -1,15 +1,23 @@
 """Runs in a rig: what the scenarios do with an offline `LLM`. Plain data in, plain data out."""
 
+import inspect
+import sys
+
+import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 # Far more than any scenario needs: a request that is still running then never ends.
-STEP_LIMIT = 120
+STEP_LIMIT = 60
+
+_bad_history = set()
 
 
 def run(llm, requests, step_limit=STEP_LIMIT):
     """Steps the engine by hand, so that requests can join late, be aborted, or be seen to hang."""
     engine = llm.llm_engine
+    # Compiled on a thread, a grammar would let its request join at a different step each time.
+    _core(llm).structured_output_manager._use_async_grammar_compilation = False
     waiting, running, results = list(requests), {}, {}
     for step in range(step_limit):
         for request in [one for one in waiting if one.get("join_at", 0) <= step]:
@@ -40,13 +48,31 @@ def generate(llm, requests):
     return {one["request_id"]: _samples(out) for one, out in zip(requests, outputs, strict=True)}
 
 
+def watch_sampling_history(llm):
+    """From now on, notes the ids past the vocabulary that the V1 verifier finds in its history."""
+    bound = llm.llm_engine.model_config.get_vocab_size()
+
+    def note(_module, arguments):
+        metadata = arguments[-1]
+        for row in [*metadata.output_token_ids, *metadata.spec_token_ids]:
+            _bad_history.update(id_ for id_ in row if id_ >= bound)
+
+    model_runner(llm).rejection_sampler.register_forward_pre_hook(note)
+
+
+def bad_sampling_history(llm):
+    return _bad_history
+
+
+def tokensan_traces(llm):
+    """The signs in this process that tokensan has been at work."""
+    signs = [name for name in sys.modules if name.startswith("tokensan.probes.vllm")]
+    return signs if inspect.isbuiltin(torch.embedding) else [*signs, "torch.embedding"]
+
+
 def blocks_in_use(llm):
     pool = _core(llm).scheduler.kv_cache_manager.block_pool
     return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # One block is reserved.
-
-
-def forget_prefixes(llm):
-    assert llm.reset_prefix_cache()
 
 
 def counters(llm):

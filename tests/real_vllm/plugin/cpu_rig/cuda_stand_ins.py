@@ -29,6 +29,7 @@ def install():
     if importlib.util.find_spec("vllm.v1.worker.cpu"):
         # vLLM's own stand-ins, which also replace the V2 runner's unified-memory buffers.
         importlib.import_module("vllm.v1.worker.cpu.shm")
+        importlib.import_module("vllm.v1.worker.cpu.buffer_utils").is_uva_available = lambda: True
     torch.Event = torch.cuda.Event = torch.cuda.Stream = Synchronous
     torch.cuda.stream = torch.cuda.current_stream = Synchronous
     torch.cuda.synchronize = torch.cuda.set_stream = do_nothing

@@ -1,0 +1,44 @@
+"""What the scenarios ask of a stock engine and of a guarded one."""
+
+from tests.real_vllm.engines import EngineDied
+from tests.real_vllm.traffic import bystander
+
+
+def symptom(engine, faulty, *batch):
+    """What the faulty request does to an unguarded engine, alone or in the given batch.
+
+    "hang", "junk" (an answer with a normal finish reason), or the exception that ended the engine.
+    """
+    batch = batch or (faulty,)
+    try:
+        sample = engine.run(*batch)[batch.index(faulty)]
+    except EngineDied as death:
+        return death.kind
+    return {None: "hang", "length": "junk", "stop": "junk"}.get(sample.finish_reason, "refused")
+
+
+def assert_failed_by_guard(sample):
+    assert sample.finish_reason == "error"
+    assert str(sample.stop_reason).startswith("tokensan")
+
+
+def assert_guard_is_sound(trace):
+    """A clean result proves nothing if the probes were not there, or broke."""
+    reports = trace.records("probes_attached")
+    assert any("vllm" in report["adapter"].lower() for report in reports), reports
+    assert [report for report in reports if report["mode"] != "guard" or report["missing"]] == []
+    assert trace.records("probe_error") == []
+
+
+def assert_still_serving(engine, bystander_tokens):
+    (later,) = engine.run(bystander())
+    assert (later.finish_reason, later.token_ids) == ("length", bystander_tokens)
+    assert engine.call("blocks_in_use") == 0
+    assert_guard_is_sound(engine.trace)
+
+
+def only_incident(trace, request):
+    """The trace's one incident, which must name the request as its client does."""
+    incidents = trace.incidents()
+    assert [incident["request_id"] for incident in incidents] == [request["request_id"]]
+    return incidents[0]

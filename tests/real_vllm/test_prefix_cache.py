@@ -1,0 +1,62 @@
+"""KV computed from a repaired id never reaches another request through the prefix cache."""
+
+import pytest
+
+from tests.real_vllm import checks
+from tests.real_vllm.checkpoints import SMALL_VOCAB
+from tests.real_vllm.rig import RUNNERS, V1_17, V2_35
+from tests.real_vllm.traffic import bystander, planted
+
+PROMPT = list(range(300, 334))  # two full blocks, and two tokens
+IN_SECOND_BLOCK = 31
+
+
+def sharer(prompt=PROMPT, **fields):
+    return bystander(prompt=prompt, max_tokens=12, **fields)
+
+
+def bad_input(value):
+    return planted("prompt", value, at=IN_SECOND_BLOCK, prompt=PROMPT)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_bad_input_stops_stock_vllm(start, runner):
+    assert checks.symptom(start(runner), bad_input(SMALL_VOCAB)) == "IndexError"
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("substitute", [0, SMALL_VOCAB - 1])
+def test_a_substitute_without_eviction_poisons_a_later_request(start, alone, runner, substitute):
+    engine = start(runner)
+    engine.run(bad_input(substitute))
+    (sample,) = engine.run(sharer())
+    assert sample.cached_tokens == 32
+    assert sample.token_ids != alone(runner, sharer())
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("policy", ["drop", "clamp"])
+def test_a_later_request_gets_the_tokens_of_a_fresh_server(start, alone, runner, policy):
+    engine = start(runner, policy)
+    faulty = bad_input(SMALL_VOCAB)
+    (repaired,) = engine.run(faulty)
+    (sample,) = engine.run(sharer())
+
+    assert repaired.finish_reason == {"drop": "error", "clamp": "length"}[policy]
+    assert sample.token_ids == alone(runner, sharer())
+    assert sample.cached_tokens <= 16
+    assert engine.call("blocks_in_use") == 0
+    assert checks.only_incident(engine.trace, faulty)["value"] == SMALL_VOCAB
+
+
+@pytest.mark.parametrize("runner", [V1_17, V2_35])
+def test_a_follow_up_to_a_clamped_answer_gets_the_tokens_of_a_fresh_server(start, alone, runner):
+    engine = start(runner, "clamp")
+    prompt = PROMPT[:28]
+    (clamped,) = engine.run(planted("sampled", SMALL_VOCAB, at=3, prompt=prompt))
+    follow_up = sharer(prompt + clamped.token_ids)
+    (sample,) = engine.run(follow_up)
+
+    assert clamped.token_ids[3] == SMALL_VOCAB - 1
+    assert sample.cached_tokens >= 16
+    assert sample.token_ids == alone(runner, follow_up)
