@@ -123,6 +123,8 @@ class _Case:
         stop = None
         if not of_notices and (not outcome or outcome in ("raised", "engine_stopped")):
             stop = _fatal_stop(records, request_id is None, history)
+        if of_notices and _outcome_of(self.hops) == Outcome.REQUEST_FAILED:
+            outcome = _PAST_END  # steps that were in flight when the request failed
         if not outcome:
             outcome = Outcome.ENGINE_STOPPED.value if stop else _outcome_of(hops)
         return Incident(
@@ -180,12 +182,17 @@ class Trace:
 
     def __iter__(self) -> Iterator[Incident]:
         for number in self._order:
-            case = _Case()
-            for record in self._spool.records(number):
-                case.add(record)
-            for incident in case.incidents(self.history):
-                incident.number = number
-                yield incident
+            yield from self.numbered(number)
+
+    def numbered(self, number: int) -> list[Incident]:
+        """The incident with this `number`, and the notice of the same request."""
+        case = _Case()
+        for record in self._spool.records(number):
+            case.add(record)
+        incidents = case.incidents(self.history)
+        for incident in incidents:
+            incident.number = number
+        return incidents
 
     def all_hops(self, incident: Incident) -> Iterator[Record]:
         """Every hop, even of an incident too long to hold in memory."""

@@ -1,0 +1,234 @@
+"""Puts each cause into words, with what to try next. Nothing is claimed beyond the records."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokensan.tracer.facts import Facts
+from tokensan.tracer.incidents import Incident
+from tokensan.tracer.records import Cause, Event
+from tokensan.tracer.text import printable
+
+
+class Diagnosis(NamedTuple):
+    sentence: str
+    advice: list[str]
+
+
+def diagnose(incident: Incident) -> Diagnosis:
+    """Safe to print."""
+    return _BY_CAUSE.get(incident.cause, _named_elsewhere)(Facts(incident))
+
+
+def describe_cause(incident: Incident) -> str:
+    return diagnose(incident).sentence
+
+
+def advice(incident: Incident) -> list[str]:
+    return diagnose(incident).advice
+
+
+def _all_masked(facts: Facts) -> Diagnosis:
+    sentence = f"every logit was masked{facts.at_position}"
+    masks = facts.masks
+    if not masks:
+        known = facts.incident.request is not None
+        return Diagnosis(
+            sentence + (", though the request has no constraint" if known else ""),
+            ["look at the server's logits processors, and at the model's own output for this row"]
+            if known
+            else ["read the trace folder, which lists the request's constraints; a log does not"],
+        )
+    *others, last = masks
+    listed = f"{', '.join(others)} with {last}" if others else last
+    if others and last.startswith("min_tokens="):
+        step = (
+            "lower or remove min_tokens: it forbids the end of the text, which may be the only "
+            f"token that {' and '.join(others)} still allow{'s' * (len(others) == 1)}"
+        )
+    elif others:
+        step = f"relax one of {' and '.join(masks)}: together they can leave no token to sample"
+    else:
+        step = f"check that {last} leaves at least one token to sample"
+    return Diagnosis(f"{sentence} ({listed})", [step])
+
+
+def _nan_logits(facts: Facts) -> Diagnosis:
+    largest = facts.hop(Event.LOGITS).get("logits_max")
+    what = {"nan": "NaN", "inf": "+inf"}.get(largest or "", "NaN or +inf")
+    steps = []
+    if facts.request.get("lora"):
+        steps.append(f"send the request without its LoRA, {printable(facts.request['lora'])}")
+    if "logit_bias" in facts.constraints:
+        steps.append("send the request without logit_bias, which is added to the logits")
+    steps += [
+        "if the same request always does this, suspect overflow: use bfloat16 or float32 in place "
+        "of float16, and no quantized weights or KV cache",
+        "if unrelated requests do it, suspect a kernel or the device: try --enforce-eager and "
+        "another GPU. TOKENSAN_BREAKER stops a server that fails every request",
+    ]
+    return Diagnosis(f"the logits held {what}{facts.at_position}", steps)
+
+
+def _sampler_out_of_range(facts: Facts) -> Diagnosis:
+    steps = ["the sampling kernel is at fault, not the model: report it with `explain --markdown`"]
+    top_p = facts.number("top_p")
+    if top_p is not None and top_p < 1:
+        steps.append(
+            f"send the request without top_p={printable(top_p)}: rounding can leave the running "
+            "sum of probabilities short of its threshold, so that the search runs off the end"
+        )
+    elif facts.number("temperature"):
+        steps.append("send the request with temperature=0, to tell random sampling from argmax")
+    what = "no token" if facts.value == -1 else "this id"
+    return Diagnosis(f"the sampler returned {what} from healthy logits{facts.at_position}", steps)
+
+
+def _placeholder_leak(facts: Facts) -> Diagnosis:
+    no_async = (
+        "run with --no-async-scheduling; if that ends it, look at requests that were preempted "
+        "or skipped a step, whose placeholders are the ones left unfilled"
+    )
+    if facts.witness["event"] == Event.NEXT_TOKEN:
+        return Diagnosis(
+            "the next token was read from a placeholder, not from a sampled token",
+            [no_async, "check that the length used to read it counts no token still in flight"],
+        )
+    if facts.is_only_a_draft:
+        return Diagnosis(
+            f"a draft slot still held its placeholder{facts.at_position}",
+            [no_async, "if the drafter pads with -1, replace it in the model's inputs only"],
+        )
+    return Diagnosis(
+        f"the placeholder for a token in flight was never filled{facts.at_position}", [no_async]
+    )
+
+
+def _position_overflow(facts: Facts) -> Diagnosis:
+    rows = "" if facts.bound is None else f" of {printable(facts.bound)} rows"
+    if facts.value is not None and facts.value < 0:
+        return Diagnosis(
+            f"a negative position was looked up in a position table{rows}",
+            ["check how position ids are computed for padding: a mask's cumsum - 1 gives -1"],
+        )
+    limit = "the table" if facts.bound is None else f"{printable(facts.bound)} positions"
+    step = (
+        f"keep the input and the new tokens within {limit}: truncate, or lower max_new_tokens"
+        if facts.is_call
+        else f"set --max-model-len so that requests, and their drafts, stay within {limit}"
+    )
+    return Diagnosis(f"the sequence ran past a position table{rows}; this is no token id", [step])
+
+
+def _padded_vocab(facts: Facts) -> Diagnosis:
+    stored = facts.witness.get("stored_rows")
+    table = f"the {printable(stored)} stored rows" if isinstance(stored, int) else "the stored rows"
+    return Diagnosis(
+        f"the id is in the padding of {table}, so using it yields junk and no crash",
+        ["cut or mask the logits at the vocabulary's size before sampling, in the drafter too"],
+    )
+
+
+def _beyond_tokenizer(facts: Facts) -> Diagnosis:
+    return Diagnosis(
+        "the model has a row for this id, but the tokenizer has no text for it",
+        ["check that the tokenizer is this model's; if so, top_p or top_k keeps such ids out"],
+    )
+
+
+def _draft_vocab_mismatch(facts: Facts) -> Diagnosis:
+    rows = "" if facts.bound is None else f" of {printable(facts.bound)} rows"
+    return Diagnosis(
+        f"an id that is valid for the target model reached the drafter's smaller table{rows}",
+        ["use a drafter with the target's vocabulary, or map ids between the two before it runs"],
+    )
+
+
+def _multimodal_marker(facts: Facts) -> Diagnosis:
+    reader = "the drafter" if facts.is_only_a_draft else "a lookup"
+    return Diagnosis(
+        f"an id from a multimodal prompt, likely a marker, reached {reader} as if it were text",
+        ["apply the multimodal mask at that lookup, and leave the markers in the history"]
+        + ["serve multimodal requests without speculation"] * facts.is_only_a_draft,
+    )
+
+
+def _garbage_value(facts: Facts) -> Diagnosis:
+    return Diagnosis(
+        "the value is far from any token id, as unwritten, freed or overwritten memory would be",
+        [
+            "look for a buffer from torch.empty that is read past what was written, or one that "
+            "another stream or a CUDA graph reuses",
+            "run with --enforce-eager, or under compute-sanitizer --tool initcheck",
+        ],
+    )
+
+
+def _integer_wrap(facts: Facts) -> Diagnosis:
+    return Diagnosis(
+        "the value is off by a multiple of 2^32, and would pass for a valid id in 32 bits",
+        ["look for an offset computed in int32, or an int32 written into an int64 buffer"],
+    )
+
+
+def _caller_supplied(facts: Facts) -> Diagnosis:
+    if facts.is_call:
+        return Diagnosis("the caller passed this id", _call_advice(facts))
+    step = (
+        "look for a negative pad id in the client or the model's configuration"
+        if facts.value is not None and facts.value < 0
+        else "check that the client's tokenizer, added tokens included, is this model's"
+    )
+    return Diagnosis("the id came with the request or the configuration, not from sampling", [step])
+
+
+def _unknown(facts: Facts) -> Diagnosis:
+    if not facts.incident.hops:
+        return Diagnosis("not recorded", ["read the whole trace folder, rotated files included"])
+    if facts.is_call:
+        return Diagnosis("the id was already bad when it reached this call", _call_advice(facts))
+    if facts.incident.origin in (Event.RECOVERED, Event.SAMPLER_OUTPUT):
+        return Diagnosis(
+            f"the sampler returned this id{facts.at_position}; its logits were not seen",
+            ["run with TOKENSAN_LOGITS=1, to tell broken logits from a faulty sampler"],
+        )
+    return Diagnosis(
+        f"the id was already bad at the first probe that saw it{facts.at_position}",
+        [
+            "run `tokensan doctor` to see whether an earlier probe is missing",
+            "check the tensor earlier, at a site of your own, with the hook API",
+        ],
+    )
+
+
+def _call_advice(facts: Facts) -> list[str]:
+    if facts.value is not None and facts.value < 0:
+        return [
+            "look for a negative pad_token_id, or for labels with their ignore index used as "
+            "input_ids: pad with a real token and hide it with the attention mask"
+        ]
+    return [
+        "if tokens were added, call model.resize_token_embeddings(len(tokenizer))",
+        "check that the tokenizer, and the pad, bos and eos ids, belong to this model",
+    ]
+
+
+def _named_elsewhere(facts: Facts) -> Diagnosis:
+    """A cause from the hook API or a later release."""
+    return Diagnosis("as named by the probe that saw it", [])
+
+
+_BY_CAUSE: dict[str, Callable[[Facts], Diagnosis]] = {
+    Cause.ALL_MASKED_LOGITS: _all_masked,
+    Cause.NAN_LOGITS: _nan_logits,
+    Cause.SAMPLER_OUT_OF_RANGE: _sampler_out_of_range,
+    Cause.PLACEHOLDER_LEAK: _placeholder_leak,
+    Cause.POSITION_OVERFLOW: _position_overflow,
+    Cause.PADDED_VOCAB: _padded_vocab,
+    Cause.BEYOND_TOKENIZER: _beyond_tokenizer,
+    Cause.DRAFT_VOCAB_MISMATCH: _draft_vocab_mismatch,
+    Cause.MULTIMODAL_MARKER: _multimodal_marker,
+    Cause.GARBAGE_VALUE: _garbage_value,
+    Cause.INTEGER_WRAP: _integer_wrap,
+    Cause.CALLER_SUPPLIED: _caller_supplied,
+    Cause.UNKNOWN: _unknown,
+}
