@@ -1,0 +1,192 @@
+"""Turns incidents, and what happens to a run, into spans.
+
+Spans here are plain data, whichever way they leave. Every id is a digest of the records, so the
+supervisor, a sidecar and a later `tokensan export` all build the same trace.
+"""
+
+import hashlib
+import math
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokensan.tracer import codec
+from tokensan.tracer.history import History
+from tokensan.tracer.incidents import Incident
+from tokensan.tracer.records import Event, Record
+from tokensan.tracer.schema import seconds
+from tokensan.tracer.text import printable
+
+Tags = dict[str, str | int | float | bool]
+
+RUN_EVENTS = (Event.PROBES, Event.POLICY_SWITCH, Event.PROBE_ERROR, Event.ENGINE_STOPPED)
+MAX_TAG_LENGTH = 2048
+_MAX_TAGS = 64
+_REMEMBERED = 16384
+_LAST_MICROSECOND = 2**63 // 1000 - 1  # collectors count nanoseconds in 64 bits
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
+_NOT_TAGS = frozenset(
+    {
+        *("v", "time", "event", "severity", "kept", "unwritten", "stored_in", "disk_problem"),
+        # A trace file is private to its owner, and a collector is not.
+        *("prompt_token_ids", "constraint_values"),
+    }
+)
+_OF_THE_REQUEST = ("endpoint", "constraints", "lora", "prompt_length")
+_OF_THE_ORIGIN = ("run_id", "engine_request_id", "call_id", "bound", "step", "position", "policy")
+_WHAT_PROBES_SAY = ("run_id", "adapter", "model", "mode", "attached", "missing")
+_WHICH_RECORD = ("run_id", "event", "time", "host", "pid", "rank", "step", "position", "value")
+
+
+class Span(NamedTuple):
+    name: str
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    start: int  # microseconds since the epoch
+    duration: int  # a record is an instant, shown as one microsecond
+    tags: Tags
+    error: str | None
+    run_id: str | None
+
+
+class SpanBuilder:
+    """Remembers what it has built, since a live incident may arrive in parts."""
+
+    def __init__(self) -> None:
+        self._built: OrderedDict[int, int] = OrderedDict()  # root span id to trace id
+
+    def of_incident(
+        self, incident: Incident, hops: Iterable[Record], history: History
+    ) -> Iterator[Span]:
+        """The root, unless an earlier part brought it, and a span for each hop."""
+        if incident.is_notice:
+            return
+        first, name = incident.first, _name_of(incident.first)
+        run_id, root_id = first.get("run_id"), _digest(8, name)
+        run = history.runs.get(run_id)
+        model = (incident.request or {}).get("model") or (run.model if run else None)
+        shared = _tags(
+            {"id": incident.request_id, "model": model}.items(), prefix="gen_ai.request."
+        )
+        trace_id = self._built.get(root_id)
+        if trace_id is None:
+            trace_id, parent_id = _caller(incident.request) or (_digest(16, name), None)
+            self._remember(root_id, trace_id)
+            start, duration = _extent(incident)
+            title = f"incident {printable(incident.cause)}"
+            tags = shared | _root_tags(incident)
+            error = _headline(incident)
+            yield Span(title, trace_id, root_id, parent_id, start, duration, tags, error, run_id)
+        for hop in hops:
+            span_id = _digest(8, (root_id, hop.get("model_role"), *map(hop.get, _WHICH_RECORD)))
+            tags = shared | _tags(hop.items())
+            title, error = printable(hop["event"]), _fault(hop)
+            yield Span(title, trace_id, span_id, root_id, _start(hop), 1, tags, error, run_id)
+
+    def of_run(self, record: Record) -> Iterator[Span]:
+        """A trace of one span. Ranks that attach the same probes share theirs."""
+        event = record["event"]
+        if event not in RUN_EVENTS:
+            return
+        name = [*map(record.get, _WHAT_PROBES_SAY if event == Event.PROBES else _WHICH_RECORD)]
+        trace_id, span_id = _digest(16, name), _digest(8, name)
+        if span_id in self._built:
+            return
+        self._remember(span_id, trace_id)
+        tags = _tags(record.items()) | _tags([("model", record.get("model"))], "gen_ai.request.")
+        error, run_id = _trouble(record), record.get("run_id")
+        yield Span(str(event), trace_id, span_id, None, _start(record), 1, tags, error, run_id)
+
+    def _remember(self, span_id: int, trace_id: int) -> None:
+        self._built[span_id] = trace_id
+        if len(self._built) > _REMEMBERED:
+            self._built.popitem(last=False)
+
+
+def _name_of(record: Record) -> list[object]:
+    """What all the records of an incident agree on, on any host."""
+    for field in ("engine_request_id", "request_id", "call_id"):
+        if record.get(field) is not None:
+            return [record.get("run_id"), field == "call_id", record[field]]
+    return [*map(record.get, _WHICH_RECORD)]
+
+
+def _digest(size: int, parts: object) -> int:
+    digest = hashlib.blake2b(codec.encode(parts), digest_size=size).digest()
+    return int.from_bytes(digest, "big") | 1 << (8 * size - 4)  # Jaeger drops leading zeros
+
+
+def _caller(request: Record | None) -> tuple[int, int] | None:
+    """The trace and span of the request's `traceparent` header, whether sampled or not."""
+    match = _TRACEPARENT.fullmatch(((request or {}).get("traceparent") or "").strip())
+    if match is None:
+        return None
+    ids = int(match[1], 16), int(match[2], 16)
+    return ids if all(ids) else None
+
+
+def _start(record: Record) -> int:
+    return min(max(round((seconds(record) or 0) * 1e6), 0), _LAST_MICROSECOND)
+
+
+def _extent(incident: Incident) -> tuple[int, int]:
+    """From the first hop to the last. The request's end may come minutes after the root is sent."""
+    times = [*map(_start, incident.hops or [incident.first])]
+    return min(times), max(times) - min(times) + 1
+
+
+def _root_tags(incident: Incident) -> Tags:
+    request = incident.request or {}
+    fields = {
+        "request_id": incident.request_id,
+        "cause": incident.cause,
+        "outcome": incident.outcome,
+        "value": incident.value,
+        "origin": incident.origin,
+        **{name: incident.first.get(name) for name in _OF_THE_ORIGIN},
+        **{name: request.get(name) for name in _OF_THE_REQUEST},
+    }
+    parameters = request.get("parameters") or {}
+    return _tags(fields.items()) | _tags(parameters.items(), prefix="tokensan.parameters.")
+
+
+def _headline(incident: Incident) -> str:
+    return _fault(incident.first)
+
+
+def _fault(hop: Record) -> str:
+    value, bound = hop.get("value"), hop.get("bound")
+    if value is None or (bound is not None and 0 <= value < bound):
+        return printable(hop.get("cause") or "unknown")
+    return printable(f"id {value} is outside [0, {'?' if bound is None else bound})")
+
+
+def _trouble(record: Record) -> str | None:
+    if record["event"] == Event.ENGINE_STOPPED:
+        return printable(f"the engine stopped: {record.get('reason')}")
+    if record["event"] == Event.PROBE_ERROR:
+        return printable(f"{record.get('probe')} raised {record.get('error')}")
+    if missing := record.get("missing"):
+        return printable(f"missing probes: {', '.join(missing)}")
+    return None
+
+
+def _tags(fields: Iterable[tuple[str, object]], prefix: str = "tokensan.") -> Tags:
+    """Only scalars, which every backend can search and none renders as anything but text."""
+    tags: Tags = {}
+    for name, value in fields:
+        if value is None or name in _NOT_TAGS:
+            continue
+        if len(tags) == _MAX_TAGS:
+            break
+        key = prefix + printable(name)
+        if isinstance(value, int) and -(2**63) <= value < 2**63:  # noqa: SIM114
+            tags[key] = value
+        elif isinstance(value, float) and math.isfinite(value):
+            tags[key] = value
+        else:
+            text = codec.encode(value).decode() if isinstance(value, list | dict) else value
+            tags[key] = printable(text, MAX_TAG_LENGTH)
+    return tags
