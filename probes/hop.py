@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _IDS_FIELD: dict[str, str] = {
     Event.RECOVERED: "recovered_token_ids",
     Event.SAMPLER_OUTPUT: "sampled_token_ids",
+    Event.STEP_OUTPUT: "sampled_token_ids",
     Event.NEXT_TOKEN: "next_token_ids",
     Event.ROTATION: "input_ids_after",
     Event.DRAFT_OUTPUT: "draft_token_ids",

@@ -111,7 +111,8 @@ class Ledger:
 
     def note_too_late(self, verdict: Verdict) -> None:
         """A verdict that should have failed its request came after the request had finished."""
-        self._note(verdict, Outcome.CLAMPED)
+        if verdict.request_id not in self._closed:
+            self._note(verdict, Outcome.CLAMPED)
 
     def crashed(self, error: BaseException, step: int) -> None:
         """The scheduler is dying. Says so if an unrepaired id came just before."""

@@ -6,6 +6,7 @@ it found is reported at once on the direct path, and at `Guard.collect` on the d
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -70,9 +71,18 @@ class Step:
         return ids if safe is flat else safe.view(ids.shape)
 
     def check_host_ids(
-        self, site: Site, request_id: str, ids: list[int], bound: int, **own_fields: Any
+        self,
+        site: Site,
+        request_id: str,
+        ids: list[int],
+        bound: int,
+        padding: Sequence[int] = (),
+        **own_fields: Any,
     ) -> bool:
-        """One request's live ids in a host list, repaired in place. Returns whether any was bad."""
+        """One request's live ids in a host list, repaired in place. Returns whether any was bad.
+
+        `padding` is the rest of their row, which the record shows too.
+        """
         bad = [column for column, value in enumerate(ids) if not 0 <= value < bound]
         if not bad:
             return False
@@ -90,7 +100,7 @@ class Step:
             owned_rows=0,
             low=min(ids),
             high=max(ids),
-            window=tuple(ids[window_start(bad[0]) :][:WINDOW]),
+            window=(*ids, *padding)[window_start(bad[0]) :][:WINDOW],
         )
         for column in bad if self.repair is not Repair.NONE else ():
             ids[column] = self.replacement(ids[column], bound)

@@ -4,3 +4,25 @@ Read by every wrapped process as it starts, so it imports nothing.
 """
 
 TARGETS: dict[str, str] = {}
+
+TARGETS |= dict.fromkeys(
+    (
+        "vllm.v1.core.sched.scheduler",
+        "vllm.v1.engine.output_processor",
+        "vllm.v1.sample.rejection_sampler",
+        "vllm.v1.sample.sampler",
+        "vllm.v1.spec_decode.eagle",
+        "vllm.v1.spec_decode.llm_base_proposer",
+        "vllm.v1.worker.gpu_input_batch",
+        "vllm.v1.worker.gpu_model_runner",
+        "vllm.v1.worker.gpu.async_utils",
+        "vllm.v1.worker.gpu.model_runner",
+        "vllm.v1.worker.gpu.sample.logprob",
+        "vllm.v1.worker.gpu.sample.sampler",
+        "vllm.v1.worker.gpu.spec_decode.autoregressive.speculator",
+        "vllm.v1.worker.gpu.spec_decode.eagle.speculator",
+        "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator",
+        "vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator",
+    ),
+    "tokensan.probes.vllm.adapter:attach",
+)

@@ -55,6 +55,7 @@ class Event(Name):
     LOGITS = "logits_row_broken"  # logits_max: "nan", "inf" or "-inf"
     RECOVERED = "sample_recovered_tokens_return"
     SAMPLER_OUTPUT = "sampler_output"  # sampled_token_ids, vocab_size
+    STEP_OUTPUT = "model_runner_output"  # sampled_token_ids, vocab_size; on the host
     NEXT_TOKEN = "prepare_next_token_ids_padded"
     ROTATION = "set_inputs_first_pass"
     DRAFT_OUTPUT = "draft_output"  # draft_token_ids, vocab_size

@@ -1,0 +1,66 @@
+"""Does to vLLM's scheduler what the ledger asks, around one call of `update_from_output`."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+class Delivery:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._before: dict[str, tuple[Any, int]] = {}
+        self._evicted: set[int] = set()
+        self._failures: list[tuple[int, Any]] = []
+
+    def is_running(self, request_id: str) -> bool:
+        request = self._scheduler.requests.get(request_id)
+        if request is None or request.is_finished():
+            return False
+        self._before.setdefault(request_id, (request, request.num_output_tokens))
+        return True
+
+    def delivered(self, request_id: str) -> int:
+        request, before = self._before[request_id]
+        return int(request.num_output_tokens - before)
+
+    def evict(self, request_id: str) -> None:
+        # All its blocks: a NaN's source is unknown, and an eviction costs only a recomputation.
+        if self.is_running(request_id):
+            cache = self._scheduler.kv_cache_manager
+            blocks = {block for group in cache.get_block_ids(request_id) for block in group}
+            cache.evict_blocks(blocks)
+            self._evicted |= blocks
+
+    def fail(self, request_id: str, reason: str) -> None:
+        """`finish_requests` frees the request but tells no client, so an output is made here."""
+        request = self._scheduler.requests[request_id]
+        self._scheduler.finish_requests(request_id, type(request.status).FINISHED_ERROR)
+        # Without its events and prefill figures, the request would skew the server's metrics.
+        fields = {
+            "request_id": request_id,
+            "new_token_ids": [],
+            "finish_reason": request.get_finished_reason(),
+            "stop_reason": reason,
+            "events": request.take_events(),
+            "trace_headers": request.trace_headers,
+        }
+        if hasattr(request, "take_prefill_stats"):
+            fields["prefill_stats"] = request.take_prefill_stats()
+        else:
+            fields["num_cached_tokens"] = max(request.num_cached_tokens, 0)
+        if request.pooling_params is not None:
+            # The front end would die on a pooling request's output that has none.
+            fields["pooling_output"] = torch.empty(0, device="cpu")
+        self._failures.append((request.client_index, _engine().EngineCoreOutput(**fields)))
+
+    def finish(self, outputs: dict[int, Any]) -> None:
+        """After `update_from_output`, which may have cached more blocks but reused none."""
+        for client, failure in self._failures:
+            outputs.setdefault(client, _engine().EngineCoreOutputs()).outputs.append(failure)
+        if self._evicted:
+            self._scheduler.kv_cache_manager.evict_blocks(self._evicted)
+
+
+def _engine() -> Any:
+    return sys.modules["vllm.v1.engine"]

@@ -1,0 +1,51 @@
+"""Collects verdicts on a rank whose output nobody waits for."""
+
+import queue
+import threading
+from typing import Any
+
+import torch
+
+from tokensan.probes.errors import report_own_error
+from tokensan.probes.guard import the_guard
+from tokensan.probes.step import Step
+from tokensan.probes.vllm import side_channel
+
+
+class Relay:
+    """On the device path a thread does the waiting, so that the rank's own loop never syncs."""
+
+    def __init__(self, address: str, device: torch.device) -> None:
+        self._address = address
+        self._device = device
+        self._steps: queue.SimpleQueue[tuple[Step, Any]] | None = None
+        if the_guard().is_late(device):
+            self._steps = queue.SimpleQueue()
+            threading.Thread(
+                target=self._serve, args=(self._steps,), name="tokensan-relay", daemon=True
+            ).start()
+
+    def send_when_done(self, step: Step) -> None:
+        """`step` has launched its work so far."""
+        if self._steps is None:
+            self._send(step)
+            return
+        done = None
+        if self._device.type == "cuda":
+            done = torch.cuda.Event(blocking=True)
+            done.record()
+        self._steps.put((step, done))
+
+    def _serve(self, steps: "queue.SimpleQueue[tuple[Step, Any]]") -> None:
+        while True:
+            step, done = steps.get()
+            try:
+                if done is not None:
+                    done.synchronize()
+                self._send(step)
+            except Exception as error:
+                report_own_error("the relay of a rank's verdicts", error)
+
+    def _send(self, step: Step) -> None:
+        if verdicts := the_guard().collect(step):
+            side_channel.send(self._address, verdicts)

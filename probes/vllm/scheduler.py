@@ -1,0 +1,135 @@
+"""The half of both vLLM adapters that runs in the scheduler: stamps steps, acts on verdicts."""
+
+import itertools
+import sys
+from typing import Any
+
+from tokensan.probes import patching
+from tokensan.probes.ledger import Ledger
+from tokensan.probes.patching import Call, Probe
+from tokensan.probes.vllm import messages
+from tokensan.probes.vllm.delivery import Delivery
+from tokensan.probes.vllm.other_ranks import OtherRanks
+from tokensan.probes.vllm.requests import client_id
+from tokensan.tracer.records import Cause, Event
+from tokensan.tracer.settings import settings
+from tokensan.tracer.switch import current_policy
+from tokensan.tracer.writer import emit
+
+MODULE = "vllm.v1.core.sched.scheduler"
+_ATTRIBUTE = "tokensan_state"
+_REMEMBERED_REQUESTS = 4096
+
+
+class _State:
+    def __init__(self, scheduler: Any) -> None:
+        config = scheduler.vllm_config
+        parallel = config.parallel_config
+        # Under an external launcher every rank has a scheduler of its own.
+        has_other_ranks = (
+            parallel.world_size > 1 and parallel.distributed_executor_backend != "external_launcher"
+        )
+        self.step = 0
+        self.ledger = Ledger()
+        self.other_ranks = OtherRanks() if has_other_ranks else None
+        tokenizer = getattr(scheduler.structured_output_manager, "tokenizer", None)
+        size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
+        self.tokenizer_size = size if size < config.model_config.get_vocab_size() else None
+        self.told_of_no_text: set[str] = set()
+
+
+def start(call: Call) -> None:
+    scheduler = call["self"]
+    found = patching.coverage(PROBES)
+    stock = sys.modules[MODULE].Scheduler
+    if type(scheduler).update_from_output is not stock.update_from_output:
+        found.missing["request failure"] = f"{type(scheduler).__name__} overrides the function"
+    if found.missing:
+        patching.announce("vLLM's scheduler", patching.Coverage([], found.missing, False))
+    else:
+        setattr(scheduler, _ATTRIBUTE, _State(scheduler))
+
+
+def stamp(call: Call) -> None:
+    scheduler = call["self"]
+    if (state := getattr(scheduler, _ATTRIBUTE, None)) is None:
+        return
+    state.step += 1
+    traceparents = {}
+    for new in call.result.scheduled_new_reqs:
+        headers = scheduler.requests[new.req_id].trace_headers
+        if headers and "traceparent" in headers:
+            traceparents[new.req_id] = headers["traceparent"]
+    address = state.other_ranks and state.other_ranks.address
+    policy = current_policy().value
+    messages.put_stamp(call.result, messages.Stamp(state.step, policy, address, traceparents))
+    # Blocks enter the prefix cache as they are scheduled.
+    for request_id in state.ledger.tainted():
+        Delivery(scheduler).evict(request_id)
+
+
+def before_delivery(call: Call) -> None:
+    scheduler, output = call["self"], call["model_runner_output"]
+    state = getattr(scheduler, _ATTRIBUTE, None)
+    stamp = messages.read_stamp(call["scheduler_output"])
+    if state is None or stamp is None:
+        return
+    verdicts = messages.take_verdicts(output)
+    if state.other_ranks is not None:
+        verdicts += state.other_ranks.add_to(verdicts, stamp.step, state.ledger, scheduler)
+    if verdicts or state.ledger.cases:
+        call.memo = Delivery(scheduler)
+        state.ledger.before_delivery(verdicts, call.memo)
+    if state.tokenizer_size is not None and output.sampled_token_ids:
+        _notice_ids_with_no_text(state, output, stamp.step)
+
+
+def after_delivery(call: Call) -> None:
+    if (delivery := call.memo) is not None:
+        try:
+            getattr(call["self"], _ATTRIBUTE).ledger.after_delivery(delivery)
+        finally:
+            delivery.finish(call.result)
+
+
+def crashed(call: Call) -> None:
+    if (state := getattr(call["self"], _ATTRIBUTE, None)) is not None:
+        state.ledger.crashed(call.result, state.step)
+
+
+def _notice_ids_with_no_text(state: _State, output: Any, step: int) -> None:
+    """Ids past the tokenizer but inside the vocabulary are safe, and decode to nothing."""
+    size, rows = state.tokenizer_size or 0, output.sampled_token_ids
+    if max(itertools.chain.from_iterable(rows), default=0) < size:
+        return
+    if len(state.told_of_no_text) > _REMEMBERED_REQUESTS:
+        state.told_of_no_text.clear()
+    for request_id, ids in zip(output.req_ids, rows, strict=False):
+        if ids and max(ids) >= size and request_id not in state.told_of_no_text:
+            state.told_of_no_text.add(request_id)
+            emit(
+                Event.STEP_OUTPUT,
+                request_id=client_id(request_id),
+                engine_request_id=request_id,
+                step=step,
+                value=max(ids) if settings().record_ids else None,
+                cause=Cause.BEYOND_TOKENIZER,
+                function="Scheduler.update_from_output",
+                tokenizer_size=size,
+            )
+
+
+PROBES = [
+    Probe("scheduler start-up", MODULE, "Scheduler.__init__", after=start, essential=True),
+    Probe("step stamp", MODULE, "Scheduler.schedule", after=stamp, failed=crashed, essential=True),
+    Probe(
+        "request failure",
+        MODULE,
+        "Scheduler.update_from_output",
+        ("scheduler_output", "model_runner_output"),
+        before=before_delivery,
+        after=after_delivery,
+        failed=crashed,
+        essential=True,
+    ),
+]
