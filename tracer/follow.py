@@ -57,7 +57,7 @@ class Follower:
             if inode not in present and os.fstat(tail.file.fileno()).st_nlink == 0:
                 self._tails.pop(inode).file.close()
         self.behind = room == 0
-        parsed = [_parse(line) for line in lines if line.strip()]
+        parsed = [parse_or_skip(line) for line in lines if line.strip()]
         self.skipped += parsed.count(None)
         return [record for record in parsed if record is not None]
 
@@ -98,7 +98,7 @@ class Follower:
         return [path]
 
 
-def _parse(line: bytes) -> Record | None:
+def parse_or_skip(line: bytes) -> Record | None:
     try:
         return parse_line(line)
     except ValueError:  # a newer format, or an oversized line

@@ -8,13 +8,23 @@ import sys
 import tempfile
 from collections import deque
 
-SUPERVISOR_VARIABLE = "TOKENSAN_SUPERVISOR"  # "key:address", set only by `tokensan run`
+SUPERVISOR_VARIABLE = "TOKENSAN_SUPERVISOR"  # "key host address", set only by `tokensan run`
 MAX_LINE_BYTES = 60_000 if sys.platform == "linux" else 2000
 _BACKLOG = 4096
 
 
 def is_supervised() -> bool:
     return SUPERVISOR_VARIABLE in os.environ
+
+
+def is_supervised_on_this_host() -> bool:
+    """False in a Ray worker on another host, which is sent the variable all the same."""
+    return _supervisor()[1] == os.uname().nodename
+
+
+def _supervisor() -> tuple[str, str, str]:
+    key, host, address, *_ = (*os.environ.get(SUPERVISOR_VARIABLE, "").split(" ", 2), "", "")
+    return key, host, address
 
 
 def _socket_address(address: str) -> str:
@@ -34,7 +44,7 @@ class Receiver:
         self._socket.setblocking(False)
 
     def variables(self) -> dict[str, str]:
-        return {SUPERVISOR_VARIABLE: f"{self._key}:{self._address}"}
+        return {SUPERVISOR_VARIABLE: f"{self._key} {os.uname().nodename} {self._address}"}
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -62,15 +72,17 @@ class Sender:
     def __init__(self) -> None:
         self.backlog: deque[bytes] = deque(maxlen=_BACKLOG)
 
-    def send(self, line: bytes) -> None:
-        if is_supervised():
-            self.backlog.append(line)
-            self.flush()
+    def send(self, line: bytes) -> bool:
+        """Says whether there is a supervisor to take the line, now or later."""
+        if not is_supervised():
+            return False
+        self.backlog.append(line)
+        return self.flush()
 
-    def flush(self, patience: float = 0) -> None:
+    def flush(self, patience: float = 0) -> bool:
         if not self.backlog:
-            return
-        key, _, address = os.environ.get(SUPERVISOR_VARIABLE, "").partition(":")
+            return True
+        key, _, address = _supervisor()
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
                 channel.connect(_socket_address(address))
@@ -83,3 +95,5 @@ class Sender:
         except OSError as error:
             if error.errno != errno.ENOBUFS:  # the supervisor is dead, or on another host
                 self.backlog.clear()
+                return False
+        return True

@@ -83,16 +83,14 @@ class _Writer:
         try:
             fallback = trace_file.fallback_folder(self.config.run_id)
             self._append(fallback, line)
-            self._warn_of_disk(f"{problem}; writing to {fallback} instead")
+            problem = f"{problem}; writing to {fallback} instead"
+            extra: Record = {"stored_in": str(fallback)}
         except OSError:
-            self._warn_of_disk(f"{problem}, nor in a temporary folder; guarding goes on")
-            record = {**record, "unwritten": True}
-        line = _render(record).encode()
-        if len(line) > relay.MAX_LINE_BYTES:
-            names = (*COMMON_FIELDS, "call_id", "outcome", "reason", "unwritten")
-            brief = {name: record[name] for name in names if name in record}
-            line = _render(brief).encode()[: relay.MAX_LINE_BYTES]
-        self._relay.send(line)
+            problem = f"{problem}, nor in a temporary folder; guarding goes on"
+            extra = {"unwritten": True}
+        # The supervisor warns once for all its processes.
+        if not self._relay.send(_datagram(record, extra | {"disk_problem": problem})):
+            self._warn_of_disk(problem)
         if self._relay.backlog:
             self._flush_soon()
 
@@ -138,7 +136,7 @@ def emit(event: str, severity: Severity = Severity.NOTICE, **fields: Any) -> Rec
         writer.write(record)
         if event == Event.ENGINE_STOPPED:
             flush()  # the process is about to die, perhaps without running its exit handlers
-        elif event == Event.PROBES and not relay.is_supervised():
+        elif event == Event.PROBES and not relay.is_supervised_on_this_host():
             _announce(record)
     except Exception as error:
         warn_once("emit", f"warning: a {event} record was lost: {type(error).__name__}: {error}")
@@ -192,6 +190,14 @@ def _start_afresh_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)
+
+
+def _datagram(record: Record, extra: Record) -> bytes:
+    line = _render(record | extra).encode()
+    if len(line) > relay.MAX_LINE_BYTES:
+        names = (*COMMON_FIELDS, "call_id", "outcome", "reason")
+        line = _render({name: record[name] for name in names if name in record} | extra).encode()
+    return line[: relay.MAX_LINE_BYTES]
 
 
 def _announce(record: Record) -> None:

@@ -1,0 +1,120 @@
+"""The supervisor as a parent: it starts the command, forwards signals, and leaves nothing behind.
+
+The command stays in the supervisor's process group, so the terminal, Ctrl-Z and pipelines work as
+they do without tokensan.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
+_FORWARDED = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_AWAITED = {*_FORWARDED, signal.SIGCHLD}
+# What the command's leftover processes are sent, and how many seconds they then get to exit.
+_CLEAN_UP = ((0, 1.0), (signal.SIGTERM, 5.0), (signal.SIGKILL, 5.0))
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Command:
+    """A running command. Create it before any thread, since threads inherit the signal mask."""
+
+    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str]) -> None:
+        """Raises OSError if it cannot start."""
+        # Children inherited through exec, such as the `tee` of `2> >(tee log)`, are not its own.
+        self._bystanders = _descendants(set())
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so can be found
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+
+        def in_child() -> None:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        # Descriptors handed to us are meant for the command; our own close on exec.
+        self._process = subprocess.Popen(
+            arguments, env=environ, close_fds=False, preexec_fn=in_child
+        )
+
+    def wait(self) -> int:
+        """Forwards signals until the command ends, and returns its status as a shell would."""
+        while (status := self._process.returncode) is None:
+            number, typed = _next_signal()
+            if number == signal.SIGCHLD:
+                self._reap()
+                continue
+            with contextlib.suppress(OSError):
+                # The terminal signals the whole group, and a second Ctrl-C means "force quit".
+                if not typed or os.getpgid(self._process.pid) != os.getpgrp():
+                    os.kill(self._process.pid, number)
+        return status if status >= 0 else 128 - status
+
+    def stop_leftovers(self) -> int:
+        """Ends what the command left running, and returns how many had to be told to."""
+        told: set[tuple[int, int]] = set()
+        for number, patience in _CLEAN_UP:
+            deadline = time.monotonic() + patience
+            while time.monotonic() < deadline and (leftovers := self._leftovers()):
+                for pid in leftovers:
+                    if number and (pid, number) not in told:
+                        told.add((pid, number))
+                        with contextlib.suppress(OSError):
+                            os.kill(pid, number)
+                time.sleep(0.05)
+        return len({pid for pid, _ in told})
+
+    def _leftovers(self) -> set[int]:
+        return _descendants(self._bystanders) if self._reap() else set()
+
+    def _reap(self) -> bool:
+        """Collects every child that has ended, adopted ones too, and says whether any is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._process.pid:
+                    self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
+
+
+def _next_signal() -> tuple[int, bool]:
+    """Waits for a signal, and says whether it was typed at the terminal."""
+    if sys.platform == "linux":
+        info = signal.sigwaitinfo(_AWAITED)
+        return info.si_signo, info.si_signo in _FROM_KEYBOARD and info.si_code > 0
+    else:  # noqa: RET505 (mypy skips only a branch, not the rest of a function)
+        number = signal.sigwait(_AWAITED)
+        return number, number in _FROM_KEYBOARD and os.isatty(0)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _descendants(excluded: set[int]) -> set[int]:
+    """The processes under this one, without those in `excluded` and theirs."""
+    try:
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return set()  # another namespace's /proc, whose numbers mean other processes here
+    except OSError:
+        return set()
+    children = defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            after_name = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2]
+            children[int(after_name.split()[1])].append(int(pid))
+    found: set[int] = set()
+    parents = [os.getpid()]
+    while parents:
+        new = set(children[parents.pop()]) - excluded - found
+        found |= new
+        parents += new
+    return found
