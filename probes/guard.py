@@ -59,6 +59,7 @@ class Guard:
     def __init__(self) -> None:
         self.reporter = Reporter()
         self.step: Step | None = None  # set while the engine is inside one, or a dummy run
+        self.thread: int | None = None  # the one that entered it
         self.adapted = False
         self._rows = _CALL_ROWS
         self._devices: dict[torch.device, _Device] = {}
@@ -66,7 +67,7 @@ class Guard:
         self._site_numbers: dict[Site, int] = {}
         self._verdicts: list[Verdict] = []
         self._call_verdict: Verdict | None = None
-        self._lock = threading.RLock()  # outputs may be collected on another thread
+        self.lock = threading.RLock()  # outputs may be collected on another thread
         self._steps_begun = 0
         self._last_unrepaired: int | None = None
         policy = settings().policy
@@ -89,7 +90,7 @@ class Guard:
 
         Here and below, `device` is as the engine's tensors give it: `cuda:0`, not `cuda`.
         """
-        with self._lock:
+        with self.lock:
             self.drain()
             self.adapted = True
             self.reporter.find_request = find_request
@@ -119,7 +120,7 @@ class Guard:
         ring = len(self._buffers) - _FIRST_STEP_BUFFER
         buffer = _FIRST_STEP_BUFFER + self._steps_begun % ring
         self._steps_begun += 1
-        if not self._is_clean():
+        if not self.is_clean():
             self._read(self._buffers[buffer])  # left over on a rank that returns no output
         step = self._buffers[buffer] = Step(self, buffer, policy, number)
         return self.enter(step, device)
@@ -127,8 +128,13 @@ class Guard:
     def enter(self, step: Step, device: torch.device) -> Step:
         """Make `step` current, on the device too, since a replayed graph runs no Python."""
         self._kernels(step, device)
-        self.step = step
+        self.step, self.thread = step, threading.get_ident()
         return step
+
+    def enter_calls(self) -> None:
+        """Bring the policy in force to graphs that were captured with no adapter."""
+        for device in tuple(self._devices):
+            self._kernels(self.calls, device)
 
     def leave(self) -> None:
         self.step = None
@@ -138,10 +144,10 @@ class Guard:
 
         Its drafter may still be running, so those findings wait for the next step.
         """
-        if self._is_clean() and not self._verdicts:
+        if self.is_clean() and not self._verdicts:
             return []
         number = step.number or 0
-        with self._lock:
+        with self.lock:
             for earlier in self._in_order():
                 if earlier.number is not None and earlier.number < number:
                     self._read(earlier)
@@ -156,14 +162,14 @@ class Guard:
 
         On the device path the caller has synchronised, or accepts a finding that comes late.
         """
-        if not self._is_clean():
+        if not self.is_clean():
             self._read(self._buffers[_CALLS_BUFFER])
         verdict, self._call_verdict = self._call_verdict, None
         return verdict
 
     def drain(self) -> None:
         """Read every buffer, when the device is idle or dead."""
-        if not self._is_clean():
+        if not self.is_clean():
             for step in self._in_order():
                 self._read(step)
 
@@ -183,7 +189,7 @@ class Guard:
         try:
             result = getattr(kernels, check)(*arguments, **kw)
         except Exception as error:
-            if not kernels.late or _is_capturing(ids.device):
+            if not kernels.late or is_capturing(ids.device):
                 raise
             # The twin repairs alike, so this rank stays in step with the others, only slower.
             report_own_error(f"the Triton kernel {check}", error)
@@ -208,7 +214,7 @@ class Guard:
         request_id: str | None = None,
         own_fields: dict[str, Any] | None = None,
     ) -> None:
-        with self._lock, _reporting():
+        with self.lock, _reporting():
             is_call = step.buffer == _CALLS_BUFFER
             verdict = self.reporter.report(
                 step, site, finding, request_id, own_fields, is_call=is_call
@@ -230,7 +236,7 @@ class Guard:
     def _kernels(self, step: Step, device: torch.device) -> GuardKernels:
         state = self._device(device)
         # A captured `begin` would pin every replay to this step.
-        if state.step is not step and not _is_capturing(device):
+        if state.step is not step and not is_capturing(device):
             state.kernels.begin(step.repair, step.buffer)
             state.step = step
         return state.kernels
@@ -255,7 +261,7 @@ class Guard:
             self._sites += sites
         return number
 
-    def _is_clean(self) -> bool:
+    def is_clean(self) -> bool:
         return all(state.kernels.board.is_clean() for state in tuple(self._devices.values()))
 
     def _in_order(self) -> list[Step]:
@@ -264,7 +270,7 @@ class Guard:
     def _read(self, step: Step | None, *, drafter: bool = True) -> None:
         if step is None:
             return
-        with self._lock:
+        with self.lock:
             for state in tuple(self._devices.values()):
                 board = state.kernels.board
                 numbers = board.dirty_sites(step.buffer)
@@ -301,7 +307,7 @@ def _new_kernels(board: Board, device: torch.device) -> GuardKernels:
     return TorchKernels(board)
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

@@ -118,7 +118,7 @@ class Hop:
                 sampled=self.is_sampled,
                 in_engine=not self.is_call,
                 positional=self.table.positional,
-                supplied=supplied,
+                supplied=supplied or bool(self.own_fields.get("supplied_as")),
                 multimodal=request is not None and request.multimodal,
                 stored_rows=self.step.logits_width if self.is_sampled else self.table.stored_rows,
                 target_vocab=vocab_size if self.site.drafter else 0,

@@ -26,3 +26,18 @@ TARGETS |= dict.fromkeys(
     ),
     "tokensan.probes.vllm.adapter:attach",
 )
+
+TARGETS["torch"] = "tokensan.probes.embedding:attach"
+TARGETS["torch._inductor.codecache"] = "tokensan.probes.compile_cache:keep_cache_tag"
+
+TARGETS |= dict.fromkeys(
+    (
+        "vllm.lora.layers.vocab_parallel_embedding",
+        "vllm.lora.layers.vocal_parallel_embedding",  # so spelled up to 0.24
+        "vllm.model_executor.layers.vocab_parallel_embedding",
+    ),
+    "tokensan.probes.vllm.embedding:attach",
+)
+TARGETS |= dict.fromkeys(
+    ("vllm.compilation.backends", "vllm.envs"), "tokensan.probes.vllm.compile_cache:attach"
+)

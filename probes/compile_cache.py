@@ -1,0 +1,33 @@
+"""Keeps guarded and unguarded graphs apart in PyTorch's compile caches."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+# In the key of every compile cache. Count it up when `graph_ops`, or their places, change.
+CACHE_TAG = "tokensan-1"
+
+
+def tag_compile_cache() -> None:
+    """PyTorch keys its caches by the graph before our operators enter it. Untagged, a wrapped run
+    would load an unguarded graph, and an unwrapped one a graph whose operators it lacks."""
+    from torch.compiler import config
+
+    if hasattr(config, "cache_key_tag"):
+        config.cache_key_tag = _tagged(config.cache_key_tag)
+
+
+def keep_cache_tag(codecache: ModuleType) -> None:
+    """The setting is lost in other threads, and when the program sets a tag of its own."""
+    collect = codecache.FxGraphHashDetails.__init__
+
+    @functools.wraps(collect)
+    def collect_with_tag(self: Any, *args: Any, **kwargs: Any) -> None:
+        collect(self, *args, **kwargs)
+        self.cache_key_tag = _tagged(getattr(self, "cache_key_tag", ""))
+
+    codecache.FxGraphHashDetails.__init__ = collect_with_tag
+
+
+def _tagged(tag: str) -> str:
+    return tag if tag.endswith(CACHE_TAG) else tag + CACHE_TAG
