@@ -121,7 +121,7 @@ def _blind_spots(incident: Incident, body: Body) -> list[str]:
     if replay_request.is_random(body):
         reasons.append(f"the request samples with no seed, and was sent {_RANDOM_ATTEMPTS} times")
     if "bad_words" in body:
-        reasons.append("vLLM's /v1/completions ignores bad_words in some versions, 0.17.1 for one")
+        reasons.append("vLLM's /v1/completions ignores bad_words in 0.17.1 and 0.24.0")
     if incident.cause == Cause.MULTIMODAL_MARKER:
         reasons.append("a trace holds no images or audio, so none were sent")
     if incident.cause in (Cause.PLACEHOLDER_LEAK, Cause.GARBAGE_VALUE):

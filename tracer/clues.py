@@ -44,8 +44,8 @@ def _of_the_row(facts: Facts) -> Iterator[str]:
     incident = facts.incident
     from_broken_row = incident.cause in (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS)
     if from_broken_row and incident.origin in _SAMPLER and facts.value == facts.bound:
-        known = " (as in PYSEC-2026-3542)" if incident.origin == Event.RECOVERED else ""
-        yield f"an argmax with no valid probability can return the vocabulary's size{known}"
+        known = " (PYSEC-2026-3542)" if incident.origin == Event.RECOVERED else ""
+        yield f"a sampler with no valid probability can return the vocabulary's size{known}"
     if not facts.is_first_in_row:
         return
     if facts.value == -1:
@@ -59,8 +59,8 @@ def _of_its_readers(facts: Facts) -> Iterator[str]:
     row = facts.sampled_row
     if isinstance(count, int) and facts.value in row and count > row.index(facts.value):
         yield (
-            f"counting all but -1 gives {printable(count)} sampled, yet the row's valid prefix "
-            f"has {row.index(facts.value)}: readers of this row disagree"
+            f"readers disagree on this row: {printable(count)} of its ids are not -1, "
+            f"and its valid prefix has {row.index(facts.value)}"
         )
     if facts.first.get("action") != Action.OBSERVED or facts.is_only_a_draft:
         return

@@ -191,8 +191,13 @@ def _unknown(facts: Facts) -> Diagnosis:
             f"the sampler returned this id{facts.at_position}; its logits were not seen",
             ["run with TOKENSAN_LOGITS=1, to tell broken logits from a faulty sampler"],
         )
+    if facts.incident.origin in (Event.DRAFT_OUTPUT, Event.ASYNC_DRAFTS):
+        return Diagnosis(
+            "the id stood among the drafts; the drafter's logits are not checked",
+            ["compare the drafter's vocabulary with the target's, and look for NaN in its logits"],
+        )
     return Diagnosis(
-        f"the id was already bad at the first probe that saw it{facts.at_position}",
+        f"the id{facts.at_position} was already bad when a probe first saw it",
         [
             "run `tokensan doctor` to see whether an earlier probe is missing",
             "check the tensor earlier, at a site of your own, with the hook API",

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tokensan.tracer import codec
 from tokensan.tracer.history import History, Stop
 from tokensan.tracer.records import ABOUT_THE_RUN, Action, Cause, Event, Outcome, Record, Severity
 from tokensan.tracer.schema import seconds
@@ -59,10 +58,10 @@ def is_out_of_range(hop: Record) -> bool:
     return value is not None and (bound is None or not 0 <= value < bound)
 
 
-def _key(record: Record) -> bytes | None:
+def _key(record: Record) -> tuple[object, ...] | None:
     for name in ("engine_request_id", "request_id", "call_id"):
         if record.get(name) is not None:
-            return codec.encode((record.get("run_id"), name == "call_id", record[name]))
+            return record.get("run_id"), name == "call_id", str(record[name])
     return None
 
 
@@ -108,7 +107,7 @@ class _Case:
         if len(hops) > 1:
             _correct_for_clocks(hops)
         ending = None if of_notices and self.hops else self.ending
-        records = hops + [record for record in (self.request, ending) if record]
+        records = [*hops, *filter(None, (self.request, ending))]
         bad = next(filter(is_out_of_range, hops), None)
         first = bad or records[0]
         cause, request_id = _UNKNOWN, None
@@ -127,20 +126,13 @@ class _Case:
             outcome = _PAST_END  # steps that were in flight when the request failed
         if not outcome:
             outcome = Outcome.ENGINE_STOPPED.value if stop else _outcome_of(hops)
-        return Incident(
-            request_id=request_id,
-            value=first.get("value") if bad or of_notices else None,
-            cause=cause,
-            origin=first["event"] if hops else None,
-            outcome=str(outcome),
-            hops=hops,
-            first=first,
-            request=self.request,
-            ending=ending,
-            stop=stop,
-            is_notice=of_notices or outcome == _PAST_END,
-            more_hops=self.left_out[of_notices],
-        )
+        value = first.get("value") if bad or of_notices else None
+        origin = first["event"] if hops else None
+        incident = Incident(request_id, value, cause, origin, str(outcome), hops, first)
+        incident.request, incident.ending, incident.stop = self.request, ending, stop
+        incident.is_notice = of_notices or outcome == _PAST_END
+        incident.more_hops = self.left_out[of_notices]
+        return incident
 
 
 def _correct_for_clocks(hops: list[Record]) -> None:
@@ -159,7 +151,7 @@ def _fatal_stop(records: list[Record], is_call: bool, history: History) -> Stop 
 
 
 def _outcome_of(hops: list[Record]) -> str:
-    actions = [hop.get("action") for hop in hops]
+    actions = {hop.get("action") for hop in hops}
     for action, outcome in _OUTCOME_OF_ACTION.items():
         if action in actions:
             return outcome

@@ -12,7 +12,7 @@ from tokensan.tracer.text import counted, printable
 _MAX_CHAIN_LINES = 12
 _SAME_HOP = ("event", "step", "position", "value", "model_role", "action")
 _WRITES = (Event.ROTATION, Event.ASYNC_OUTPUT, Event.ASYNC_DRAFTS, Event.MODEL_INPUTS)
-_ALWAYS_THE_DRAFTERS = (Event.NEXT_TOKEN, Event.ROTATION, Event.DRAFT_OUTPUT)
+_ALWAYS_THE_DRAFTERS = (Event.NEXT_TOKEN, Event.ROTATION, Event.DRAFT_OUTPUT, Event.ASYNC_DRAFTS)
 _CONTAINED = (Outcome.REQUEST_FAILED, Outcome.CONTINUED)
 _LOGITS_ROWS = {"-inf": "all -inf", "inf": "+inf", "nan": "NaN"}
 _ACTIONS: dict[str | None, str] = {

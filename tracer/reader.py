@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TextIO
 
 from tokensan.tracer import codec, sources
@@ -148,7 +149,7 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
     block: list[str] = []
     start = size = 0
     indent = ""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), 1):
         if block:
             closes = line.startswith(indent + "}")
             inside = line.startswith((indent + " ", indent + "\t")) and size <= MAX_LINE_LENGTH

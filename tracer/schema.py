@@ -35,7 +35,7 @@ def is_record(value: Any) -> bool:
     version = value.get("v")
     if version == FORMAT_VERSION:
         return type(value["event"]) is str
-    if type(version) in (int, float) and version > FORMAT_VERSION:
+    if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise TraceError(
             f"the trace has format version {version}, and this tokensan reads version "
             f"{FORMAT_VERSION}; upgrade tokensan to read it"

@@ -10,8 +10,10 @@ from tokensan.tracer import codec
 from tokensan.tracer.records import Record
 from tokensan.tracer.schema import TraceError, seconds
 
-_MEMORY_BYTES = 32 << 20
+_MEMORY_BYTES = 32 << 20  # so that the usual trace needs no disk, which may be full
+_WRITE_BYTES = 64 << 10
 _NO_RECORD = -1
+_SHARED_STACK_BYTES = 4 << 20
 
 
 class Spool:
@@ -21,6 +23,10 @@ class Spool:
         self._buffer = bytearray()
         self._descriptor: int | None = None
         self._on_disk = 0
+        # A stack is most of a record, and a trace has few different ones: each is kept once.
+        self._stacks: list[list[str]] = []
+        self._stack_numbers: dict[bytes, int] = {}
+        self._stack_bytes = 0
         # By record number:
         self._offsets = array("q", [0])
         self._times = array("d")
@@ -46,9 +52,9 @@ class Spool:
         self._previous.append(self._last[group])
         self._last[group] = len(self._times)
         self._times.append(time)
-        self._buffer += codec.encode(record)
+        self._buffer += codec.encode(self._with_shared_stack(record))
         self._offsets.append(self._on_disk + len(self._buffer))
-        if len(self._buffer) > _MEMORY_BYTES:
+        if len(self._buffer) > (_WRITE_BYTES if self._on_disk else _MEMORY_BYTES):
             self._spill()
 
     def finish(self) -> "array[int]":
@@ -66,6 +72,20 @@ class Spool:
             numbers.sort(key=self._times.__getitem__)
         return map(self._load, numbers)
 
+    def _with_shared_stack(self, record: Record) -> Record:
+        stack = record.get("stack")
+        if not stack:
+            return record
+        encoded = codec.encode(stack)
+        number = self._stack_numbers.get(encoded)
+        if number is None:
+            if self._stack_bytes + len(encoded) > _SHARED_STACK_BYTES:
+                return record
+            self._stack_bytes += len(encoded)
+            number = self._stack_numbers[encoded] = len(self._stacks)
+            self._stacks.append(stack)
+        return {**record, "stack": number}
+
     def _load(self, number: int) -> Record:
         start, end = self._offsets[number], self._offsets[number + 1]
         if self._descriptor is not None and start < self._on_disk:
@@ -73,6 +93,8 @@ class Spool:
         else:
             encoded = bytes(self._buffer[start - self._on_disk : end - self._on_disk])
         record: Record = codec.decode(encoded)
+        if type(record.get("stack")) is int:
+            record["stack"] = self._stacks[record["stack"]]
         return record
 
     def _spill(self) -> None:
