@@ -118,11 +118,12 @@ def _report_failure(adapter: str, error: Exception) -> None:
     from tokensan.tracer.records import Event
     from tokensan.tracer.runs import ENGINE_STOPPED_STATUS
     from tokensan.tracer.settings import SettingsError, settings
-    from tokensan.tracer.writer import emit, say
+    from tokensan.tracer.writer import emit, say, warn_once
 
     kind = type(error).__name__
     emit(Event.PROBE_ERROR, probe=adapter, error=kind)
-    say(f"warning: {adapter} could not attach, so its sites are unguarded: {kind}: {error}")
+    message = f"warning: {adapter} could not attach, so its sites are unguarded: {kind}: {error}"
+    warn_once(message, message)
     try:
         strict = settings().strict
     except SettingsError:

@@ -42,7 +42,7 @@ def after_import(module: ModuleType, callback: Callable[[], None]) -> None:
     Its loader is already running, so the one sign left is importlib clearing a flag on the spec.
     """
     spec: Any = module.__spec__
-    base = type(spec)
+    base: Any = type(spec)
 
     def set_attribute(self: object, name: str, value: object) -> None:
         if name != "_initializing":
@@ -54,7 +54,9 @@ def after_import(module: ModuleType, callback: Callable[[], None]) -> None:
         finally:
             callback()
 
-    spec.__class__ = type(base.__name__, (base,), {"__setattr__": set_attribute})
+    spec.__class__ = watching = type(base.__name__, (base,), {"__setattr__": set_attribute})
+    if not spec._initializing and type(spec) is watching:  # another thread has just finished it
+        spec._initializing = False
 
 
 class _Finder:
@@ -97,8 +99,9 @@ class _Loader:
         return self._loader and self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ is not None and module.__spec__.loader is self:
-            module.__loader__ = module.__spec__.loader = self._loader
+        spec: Any = module.__spec__
+        if spec is not None and spec.loader is self:
+            module.__loader__ = spec.loader = self._loader
         if self._loader is not None:
             self._loader.exec_module(module)
         for callback in _callbacks.pop(self._name, ()):
