@@ -55,7 +55,7 @@ def after_import(module: ModuleType, callback: Callable[[], None]) -> None:
             callback()
 
     spec.__class__ = watching = type(base.__name__, (base,), {"__setattr__": set_attribute})
-    if not spec._initializing and type(spec) is watching:  # another thread has just finished it
+    if not is_importing(module) and spec.__class__ == watching:  # another thread just finished it
         spec._initializing = False
 
 

@@ -24,7 +24,7 @@ def source(tmp_path_factory):
     """A copy, so that building leaves nothing in the checkout and finds nothing stale there."""
     copy = tmp_path_factory.mktemp("source")
     for name in PACKAGES:
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -106,6 +106,6 @@ def test_another_python_version_is_guarded_or_told_why_not(interpreter, tmp_path
         (tmp_path / "torch.py").touch()
         target, expected = "torch", "needs Python 3.10"
     program = python(f"import {target}; print('ran')", executable=interpreter)
-    result = finish(wrapped(program), tmp_path, PYTHONPATH=tmp_path)
+    result = finish(wrapped(program), tmp_path, PYTHONPATH=tmp_path, PYTHONDONTWRITEBYTECODE=1)
     assert (result.returncode, result.stdout) == (0, "ran\n")
     assert expected in result.stderr and "sitecustomize" not in result.stderr
