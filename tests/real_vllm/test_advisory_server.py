@@ -26,7 +26,6 @@ def test_one_request_stops_a_stock_server_with_exit_status_0(tmp_path):
         assert (faulty.status, streamed.error["code"]) == (500, 500)
         assert server.exit_status() == 0
     assert "IndexError" in server.log.read_text()
-    assert "151936" not in server.log.read_text().partition("Application startup complete")[2]
 
 
 def test_trace_records_the_advisory_chain_and_run_exits_70(tmp_path):

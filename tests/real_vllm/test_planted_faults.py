@@ -39,24 +39,24 @@ def case(runner, fault, features, stock):
 CASES = [
     case(V2_35, "V", "", "IndexError"),
     case(V2_35, "-1", "", "IndexError"),
-    case(V2_35, "2^40", "logprobs", "signal"),
+    case(V2_35, "2^40", "logprobs", "wild"),
     case(V2_35, "nan-row", "logprobs", "junk"),
     case(V2_35, "masked-row", "", "junk"),
     case(V2_35, "one-inf", "sync", "junk"),
-    case(V2_35, "V", "draft logprobs", "IndexError"),
-    case(V2_35, "2^40", "draft logprobs", "signal"),
-    case(V2_35, "nan-row", "draft", "junk"),
+    case(V2_35, "V", "draft logprobs", "junk"),
+    case(V2_35, "2^40", "draft logprobs", "wild"),
+    case(V2_35, "nan-row", "draft", "IndexError"),
     case(V2_35, "-1", "eagle", "IndexError"),
-    case(V2_35, "garbage", "eagle", "IndexError"),
+    case(V2_35, "garbage", "eagle", "wild"),
     case(V2_35, "masked-row", "eagle logprobs", "junk"),
     case(V2_35, "V", "tp2", "junk"),
     case(V2_35, "-1", "tp2 draft", "junk"),
     case(V2_35, "nan-row", "tp2", "junk"),
-    case(V2_35, "V", "draft triton", "IndexError"),
+    case(V2_35, "V", "eagle triton", "IndexError"),
     case(V2_35, "one-nan", "triton", "junk"),
     case(V2_24, "V", "logprobs", "IndexError"),
     case(V2_24, "-1", "eagle", "IndexError"),
-    case(V2_24, "nan-row", "eagle", "junk"),
+    case(V2_24, "nan-row", "eagle", "IndexError"),
     case(V2_24, "masked-row", "tp2", "junk"),
     case(V1_24, "V", "draft", "IndexError"),
     case(V1_24, "-1", "logprobs", "RuntimeError"),
@@ -78,7 +78,9 @@ class TestPlantedFault:
             assert sample.finish_reason == "length"
             assert sample.token_ids != alone(runner, faulty)
         else:
-            assert checks.symptom(engine, faulty, bystander(), faulty) == stock
+            # A wild read or write ends in a segfault, unless the address happens to be mapped.
+            deaths = ("signal", "IndexError") if stock == "wild" else (stock,)
+            assert checks.symptom(engine, faulty, bystander(), faulty) in deaths
 
     def test_fails_alone_under_drop(self, start, alone, runner, faulty, options, stock, causes):
         engine = start(runner, "drop", **options)

@@ -28,7 +28,7 @@ CASES = [
     case(
         "C-ngram-sync",
         V1_17,
-        trigger_c(prompt=NGRAM_PROMPT),
+        trigger_c(prompt=NGRAM_PROMPT, temperature=0.05),
         "AssertionError",
         drafter="ngram",
         **SYNC,

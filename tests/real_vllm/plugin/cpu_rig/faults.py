@@ -94,7 +94,7 @@ class Planter:
         return [due for due in self.due if due.fault.kind == kind]
 
     def break_logits(self, logits):
-        for kind, entries in (("logits", slice(None)), ("logit", 7)):
+        for kind, entries in (("logits", slice(None)), ("logit", -2)):
             for due in self.due_of(kind):
                 logits[due.logits_row, entries] = float(due.fault.value)
                 due.fault.spent = due.fault.once
