@@ -54,7 +54,8 @@ def after_import(module: ModuleType, callback: Callable[[], None]) -> None:
         finally:
             callback()
 
-    spec.__class__ = watching = type(base.__name__, (base,), {"__setattr__": set_attribute})
+    watching: Any = type(base.__name__, (base,), {"__setattr__": set_attribute})
+    spec.__class__ = watching
     if not is_importing(module) and spec.__class__ == watching:  # another thread just finished it
         spec._initializing = False
 
