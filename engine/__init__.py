@@ -1,1 +1,1 @@
-"""The built-in inference server, with named hook points."""
+"""The built-in server: batched, asynchronous speculative decoding with named hook points."""

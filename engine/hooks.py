@@ -1,0 +1,98 @@
+"""Named points in the life of a token id, at the places where vLLM has the same step.
+
+A listener is any object with some of the methods of `Hooks`. It runs on the engine's thread, may
+change the tensors and lists that it is handed, and stops the engine if it raises.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tokensan.engine.batch import Batch
+    from tokensan.engine.core import Engine
+    from tokensan.engine.request import Request
+    from tokensan.engine.scheduler import Scheduler
+
+_factories: list[Callable[[Engine], object]] = []
+
+
+def register(factory: Callable[[Engine], object]) -> None:
+    """Have every engine built from now on call `factory` for a listener."""
+    _factories.append(factory)
+
+
+class Hooks:
+    """The points, in the order of a step. Rows are in the order of `step_begin`'s ids."""
+
+    def step_begin(self, number: int, request_ids: list[str]) -> None:
+        """Before anything of a step runs."""
+
+    def async_output(self, request_id: str, ids: list[int], fields: dict[str, Any]) -> None:
+        """Ids of the step in flight, about to replace placeholders in the host's token table."""
+
+    def async_drafts(self, request_id: str, ids: list[int]) -> None:
+        """Drafts about to replace placeholders on the host, for penalties and grammars."""
+
+    def model_inputs(self, batch: Batch) -> None:
+        """`batch.input_ids`, about to enter the target. Among its drafts -1 is an empty slot."""
+
+    def logits(self, logits: Tensor, last: bool) -> None:
+        """As sampled: the rows that verify drafts, if any, and then each request's last row."""
+
+    def recovered(self, ids: Tensor, batch: Batch) -> None:
+        """A candidate for each draft. Only that of a request's first rejected draft is used."""
+
+    def sampled(self, ids: Tensor, batch: Batch) -> None:
+        """[requests, width], padded with -1, before anything has read it."""
+
+    def next_tokens(self, ids: Tensor, batch: Batch) -> None:
+        """The token that each request goes on from."""
+
+    def rotation(self, ids: Tensor, ends: Tensor, sequence_lengths: Tensor) -> None:
+        """The flat inputs of a drafter's first pass."""
+
+    def drafts(self, ids: Tensor) -> None:
+        """[requests, drafts] from a draft model or head, for the next step."""
+
+    def step_end(self) -> None:
+        """All of the step has been launched, and may still be running."""
+
+    def output_ready(self, number: int) -> None:
+        """The host has waited for that step's sampled rows. Its drafter may still be running."""
+
+    def before_delivery(self, scheduler: Scheduler) -> None:
+        """The last moment for `scheduler.fail` and `scheduler.evict` to hold those rows back."""
+
+    def after_delivery(self, scheduler: Scheduler) -> None:
+        """Requests have taken their tokens, which no client has seen yet."""
+
+    def request_end(self, request: Request, finish_reason: str | None) -> None:
+        """For whatever reason. A step that holds it may still be in flight."""
+
+    def crash(self, error: BaseException) -> None:
+        """The engine is dying of `error`."""
+
+    def listen(self, listener: object) -> None:
+        for point in POINTS:
+            if (method := getattr(listener, point, None)) is not None:
+                earlier = vars(self).get(point)
+                setattr(self, point, method if earlier is None else _both(earlier, method))
+
+    def listen_to_registered(self, engine: Engine) -> None:
+        for factory in _factories:
+            self.listen(factory(engine))
+
+
+POINTS = tuple(name for name in vars(Hooks) if not name.startswith(("_", "listen")))
+
+
+def _both(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
+    def call(*arguments: Any) -> None:
+        first(*arguments)
+        second(*arguments)
+
+    return call
