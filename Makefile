@@ -34,3 +34,11 @@ test-vllm: $(READY)
 demo-vllm:
 	$(PYTHON) -m tests.real_vllm.build 0.17.1
 	.rigs/0.17.1/bin/python -m tests.real_vllm.demo
+
+# A real Jaeger, Chromium and promtool: see docs/jaeger.md.
+.PHONY: test-jaeger
+
+test-jaeger: $(READY)
+	sh tests/jaeger/install.sh
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest tests/jaeger

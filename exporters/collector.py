@@ -4,22 +4,27 @@ No tracer provider is involved: the global one is vLLM's, and with none there is
 discard an incident.
 """
 
+import functools
 import logging
+import os
 import re
 import sys
 import threading
 from collections.abc import Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter, SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
-from tokensan.exporters.destinations import Destination, ExportError, without_secrets
+from tokensan.exporters.destinations import Destination, ExportError, otlp_value, without_secrets
 from tokensan.exporters.resources import resource_of
 from tokensan.exporters.spans import Span
 from tokensan.tracer.records import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    import requests
 
 _SCOPE = InstrumentationScope("tokensan", str(FORMAT_VERSION))
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
@@ -54,7 +59,7 @@ class Collector:
     def send(self, spans: Sequence[Span]) -> None:
         _complaints.by_thread.pop(threading.get_ident(), None)
         try:
-            result = self._exporter.export([*map(_readable, spans)])
+            result = self._exporter.export([*map(as_sdk_span, spans)])
         except Exception as error:
             raise self._error(f"{type(error).__name__}: {error}") from None
         if result is not SpanExportResult.SUCCESS:
@@ -72,7 +77,7 @@ def _exporter(kind: str, console: TextIO) -> SpanExporter:
     if kind == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        return over_http.OTLPSpanExporter()
+        return over_http.OTLPSpanExporter(session=_session_for_certificate())
     if kind == "zipkin":
         from opentelemetry.exporter.zipkin.json import ZipkinExporter
 
@@ -80,7 +85,19 @@ def _exporter(kind: str, console: TextIO) -> SpanExporter:
     return ConsoleSpanExporter(out=console, formatter=lambda span: span.to_json(None) + "\n")
 
 
-def _readable(span: Span) -> ReadableSpan:
+def _session_for_certificate() -> "requests.Session | None":
+    """Left alone, requests lets `REQUESTS_CA_BUNDLE` override the collector's own certificate."""
+    certificate = otlp_value(os.environ, "CERTIFICATE")
+    if not certificate:
+        return None
+    import requests
+
+    session = requests.Session()
+    session.request = functools.partial(session.request, verify=certificate)  # type: ignore[method-assign]
+    return session
+
+
+def as_sdk_span(span: Span) -> ReadableSpan:
     def context(span_id: int) -> SpanContext:
         return SpanContext(span.trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
 

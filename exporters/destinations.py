@@ -32,7 +32,7 @@ def destinations(environ: Mapping[str, str]) -> list[Destination]:
     """Empty unless asked for: the SDK's own default is to try a collector on localhost."""
     if _value(environ, "OTEL_SDK_DISABLED").lower() == "true":
         return []
-    endpoint = _otlp_value(environ, "ENDPOINT")
+    endpoint = otlp_value(environ, "ENDPOINT")
     chosen = _value(environ, "OTEL_TRACES_EXPORTER").lower() or ("otlp" if endpoint else "none")
     names = dict.fromkeys(filter(None, map(str.strip, chosen.split(","))))
     for name in names:
@@ -57,7 +57,7 @@ def without_secrets(text: str) -> str:
 
 def _protocol(environ: Mapping[str, str], endpoint: str) -> str:
     guess = "http/protobuf" if _LOOKS_LIKE_HTTP.search(endpoint) else "grpc"
-    protocol = _otlp_value(environ, "PROTOCOL").lower() or guess
+    protocol = otlp_value(environ, "PROTOCOL").lower() or guess
     _check("the OTLP protocol (OTEL_EXPORTER_OTLP_PROTOCOL)", protocol, _PROTOCOLS)
     return protocol
 
@@ -75,7 +75,8 @@ def _check(setting: str, value: str, valid: tuple[str, ...]) -> None:
         raise ExportError(f"{setting} is {value!r}; expected one of {', '.join(valid)}")
 
 
-def _otlp_value(environ: Mapping[str, str], name: str) -> str:
+def otlp_value(environ: Mapping[str, str], name: str) -> str:
+    """The variable for traces wins over the one for all signals."""
     for_traces = _value(environ, f"OTEL_EXPORTER_OTLP_TRACES_{name}")
     return for_traces or _value(environ, f"OTEL_EXPORTER_OTLP_{name}")
 

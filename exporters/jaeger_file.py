@@ -15,8 +15,8 @@ _TYPES = {str: "string", bool: "bool", int: "int64", float: "float64"}
 _EXACT_IN_JAVASCRIPT = 2**53
 
 
-def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> None:
-    """Raises OSError or `sqlite3.Error` if a disk is full.
+def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> int:
+    """Returns how many spans there were. Raises OSError or `sqlite3.Error` if a disk is full.
 
     Incidents that share a caller's trace must share an entry, however far apart they come, so the
     spans are grouped in a temporary database and not in memory.
@@ -29,7 +29,7 @@ def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> None:
 
     with contextlib.closing(sqlite3.connect("")) as database:
         database.execute("create table spans (trace, run, json)")
-        database.executemany("insert into spans values (?, ?, ?)", map(row, spans))
+        total = database.executemany("insert into spans values (?, ?, ?)", map(row, spans)).rowcount
         database.execute("create index by_trace on spans (trace)")
         rows = database.execute("select * from spans order by trace, rowid")
         run_ids = list(runs)
@@ -43,6 +43,7 @@ def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> None:
             processes = {f"p{run}": _process(run_ids[run]) for run in sorted(used)}
             file.write(b'],"processes":%s}' % codec.encode(processes))
         file.write(b"\n]}\n")
+    return total
 
 
 def _span(span: Span, process_id: str) -> dict[str, object]:

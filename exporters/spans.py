@@ -5,15 +5,16 @@ supervisor, a sidecar and a later `tokensan export` all build the same trace.
 """
 
 import hashlib
-import math
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tokensan.tracer import codec
+from tokensan.tracer.diagnosis import diagnose
 from tokensan.tracer.history import History
 from tokensan.tracer.incidents import Incident
+from tokensan.tracer.narrative import what_happened
 from tokensan.tracer.records import Event, Record
 from tokensan.tracer.schema import seconds
 from tokensan.tracer.text import printable
@@ -77,7 +78,7 @@ class SpanBuilder:
             start, duration = _extent(incident)
             title = f"incident {printable(incident.cause)}"
             tags = shared | _root_tags(incident)
-            error = _headline(incident)
+            error = printable(what_happened(incident), MAX_TAG_LENGTH)
             yield Span(title, trace_id, root_id, parent_id, start, duration, tags, error, run_id)
         for hop in hops:
             span_id = _digest(8, (root_id, hop.get("model_role"), *map(hop.get, _WHICH_RECORD)))
@@ -138,22 +139,20 @@ def _extent(incident: Incident) -> tuple[int, int]:
 
 
 def _root_tags(incident: Incident) -> Tags:
-    request = incident.request or {}
+    request, diagnosis = incident.request or {}, diagnose(incident)
     fields = {
         "request_id": incident.request_id,
         "cause": incident.cause,
         "outcome": incident.outcome,
         "value": incident.value,
         "origin": incident.origin,
+        "diagnosis": diagnosis.sentence,
+        "try": "; ".join(diagnosis.advice) or None,
         **{name: incident.first.get(name) for name in _OF_THE_ORIGIN},
         **{name: request.get(name) for name in _OF_THE_REQUEST},
     }
     parameters = request.get("parameters") or {}
     return _tags(fields.items()) | _tags(parameters.items(), prefix="tokensan.parameters.")
-
-
-def _headline(incident: Incident) -> str:
-    return _fault(incident.first)
 
 
 def _fault(hop: Record) -> str:
@@ -182,9 +181,7 @@ def _tags(fields: Iterable[tuple[str, object]], prefix: str = "tokensan.") -> Ta
         if len(tags) == _MAX_TAGS:
             break
         key = prefix + printable(name)
-        if isinstance(value, int) and -(2**63) <= value < 2**63:  # noqa: SIM114
-            tags[key] = value
-        elif isinstance(value, float) and math.isfinite(value):
+        if isinstance(value, int | float) and -(2**63) <= value < 2**63:
             tags[key] = value
         else:
             text = codec.encode(value).decode() if isinstance(value, list | dict) else value

@@ -1,0 +1,169 @@
+"""`tokensan export`: sends a trace to a collector, or writes a file for Jaeger's upload page."""
+
+import contextlib
+import itertools
+import os
+import signal
+import sqlite3
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+import click
+
+from tokensan.cli.traces import Refusal, note
+from tokensan.exporters.destinations import Destination, ExportError, destinations
+from tokensan.exporters.live import LiveSpans, warn_of_loss
+from tokensan.exporters.outbox import BATCH_SIZE
+from tokensan.exporters.spans import Span
+from tokensan.exporters.stored import StoredSpans
+from tokensan.tracer.follow import Follower
+from tokensan.tracer.reader import Tally, TraceError, read_records
+from tokensan.tracer.sources import STANDARD_INPUT, files_under
+from tokensan.tracer.text import counted, printable
+
+_POLL_SECONDS = 0.1
+_EXIT_PATIENCE = 4.0
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    metavar="FILE",
+    help="Write a file for Jaeger's upload page, and send nothing. - is standard output.",
+)
+@click.option("--follow", is_flag=True, help="Keep sending new incidents, until stopped.")
+def export(paths: tuple[str, ...], output: str | None, follow: bool) -> None:
+    """Export the incidents in trace files, trace folders or logs. - is standard input.
+
+    \b
+        OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4317 tokensan export tokensan-traces
+        tokensan export tokensan-traces --output incidents.json
+
+    Exits 1 if a collector did not take the spans, and 2 if a PATH or a setting is bad.
+    """
+    if follow and output is not None:
+        raise click.UsageError("give --follow or --output, not both")
+    if follow and STANDARD_INPUT in paths:
+        raise click.UsageError("--follow needs a file or a folder, not standard input")
+    if follow:
+        _follow(paths, _collectors())
+    elif output is None:
+        _send(paths, _collectors())
+    else:
+        _write(paths, output)
+
+
+def _collectors() -> list[Destination]:
+    try:
+        targets = destinations(os.environ)
+    except ExportError as error:
+        raise Refusal(str(error)) from None
+    if not targets:
+        raise Refusal(
+            "nowhere to send spans: set OTEL_EXPORTER_OTLP_ENDPOINT, or give --output FILE "
+            "(OTEL_SDK_DISABLED=true and OTEL_TRACES_EXPORTER=none also turn sending off)"
+        )
+    return targets
+
+
+def _load(paths: Iterable[str]) -> StoredSpans:
+    """Reads to the end, so that a refusal comes before anything is exported."""
+    tally = Tally()
+    try:
+        stored = StoredSpans(read_records(paths, tally))
+    except TraceError as error:
+        raise Refusal(str(error)) from None
+    for message in tally.notes():
+        note(message)
+    return stored
+
+
+def _send(paths: Sequence[str], targets: Sequence[Destination]) -> None:
+    from tokensan.exporters.collector import Collector
+
+    try:
+        collectors = [Collector(target, console=sys.stdout) for target in targets]
+    except ExportError as error:
+        raise Refusal(str(error)) from None
+    stored, sent = _load(paths), 0
+    try:
+        for batch in _batches(iter(stored)):
+            for collector in collectors:
+                collector.send(batch)
+            sent += len(batch)
+    except ExportError as error:
+        so_far = f"{counted(sent, 'span')} had been sent" if sent else "none was confirmed"
+        raise click.ClickException(f"{str(error).rstrip('.')}; {so_far}") from None
+    note(f"sent {counted(sent, 'span')} to {' and '.join(map(str, targets))}: {stored.totals()}")
+
+
+def _batches(spans: Iterator[Span]) -> Iterator[list[Span]]:
+    return iter(lambda: list(itertools.islice(spans, BATCH_SIZE)), [])
+
+
+def _write(paths: Sequence[str], output: str) -> None:
+    from tokensan.exporters.jaeger_file import write_jaeger_file
+
+    name = "standard output" if output == "-" else printable(output, 1000)
+    if output != "-" and _is_among(output, paths):
+        raise Refusal(f"{name} is part of the trace being read; choose another --output")
+    stored = _load(paths)
+    try:
+        with open(1 if output == "-" else output, "wb", opener=_open_privately) as file:
+            count = write_jaeger_file(stored, file)
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except OSError as error:
+        raise Refusal(f"cannot write {name}: {error.strerror}") from None
+    except sqlite3.Error as error:
+        raise Refusal(f"cannot sort the spans ({error}); set TMPDIR to a roomy folder") from None
+    note(f"wrote {counted(count, 'span')} to {name}: {stored.totals()}")
+    if count:
+        note("to open it in Jaeger: Search, then Upload (or JSON File)")
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _is_among(output: str, paths: Iterable[str]) -> bool:
+    for path in paths:
+        with contextlib.suppress(OSError, TraceError):
+            files = files_under(path)[0] if os.path.isdir(path) else [path]
+            if any(os.path.samefile(file, output) for file in files):
+                return True
+    return False
+
+
+def _follow(paths: Sequence[str], targets: Sequence[Destination]) -> None:
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, frame: signals.append(number))
+    spans = LiveSpans(targets, lambda count, reason: warn_of_loss(reason, paths))
+    followers = [Follower(path) for path in paths]
+    for path in paths:
+        waiting = "" if os.path.exists(path) else ", which does not exist yet"
+        note(f"following {printable(path, 1000)}{waiting}")
+
+    def poll() -> None:
+        for follower in followers:
+            skipped = follower.skipped
+            for record in follower.poll():
+                spans.feed(record)
+            if follower.skipped and not skipped:
+                note("skipping lines with no readable record; `tokensan explain` says why")
+
+    while not signals:
+        if not spans.is_backed_up:  # the disk holds a backlog better than memory does
+            poll()
+            spans.tick()
+        time.sleep(_POLL_SECONDS)
+    poll()
+    spans.close(_EXIT_PATIENCE)
+    if any(follower.behind for follower in followers):
+        warn_of_loss("stopped before the end of the trace", paths)
+    if skipped := sum(follower.skipped for follower in followers):
+        note(f"skipped {counted(skipped, 'line')} with no readable record")

@@ -1,0 +1,38 @@
+"""The spans of a stored trace of any size."""
+
+from collections.abc import Iterable, Iterator
+
+from tokensan.exporters.spans import RUN_EVENTS, Span, SpanBuilder
+from tokensan.tracer.incidents import assemble
+from tokensan.tracer.overview import Overview
+from tokensan.tracer.records import Record
+from tokensan.tracer.spool import Spool
+
+
+class StoredSpans:
+    """Reads all the records at once, and may raise `TraceError`. To be iterated once."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._run_events = Spool()
+        self._trace = assemble(self._noting_run_events(records))
+        self._overview = Overview((), self._trace.history)
+
+    def __iter__(self) -> Iterator[Span]:
+        builder, trace = SpanBuilder(), self._trace
+        for group in self._run_events.finish():
+            for record in self._run_events.records(group):
+                yield from builder.of_run(record)
+        for incident in trace:
+            (self._overview.notices if incident.is_notice else self._overview.faults).add(incident)
+            hops = trace.all_hops(incident) if incident.more_hops else incident.hops
+            yield from builder.of_incident(incident, hops, trace.history)
+
+    def totals(self) -> str:
+        """What has been iterated, in the words of `explain`."""
+        return self._overview.totals()
+
+    def _noting_run_events(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            if record["event"] in RUN_EVENTS:
+                self._run_events.add(None, record)
+            yield record
