@@ -1,0 +1,137 @@
+"""The scheduler decides: which verdicts fail a request, and which were past its end."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
+from tokensan.kernels.guard_interface import Rows
+from tokensan.probes.errors import EngineStopped, InvalidTokenError
+from tokensan.probes.ledger import Ledger
+from tokensan.tracer.policies import Policy
+from tokensan.tracer.records import Event
+
+
+class Requests:
+    """The least that a scheduler is: requests that take tokens until they have enough."""
+
+    def __init__(self, bare, **wanted):
+        self.bare, self.wanted = bare, wanted
+        self.ledger = Ledger()
+        self.taken, self.failed, self.evicted = {}, {}, set()
+
+    def is_running(self, request_id):
+        return self.wanted.get(request_id, 0) > 0
+
+    def delivered(self, request_id):
+        return self.taken[request_id]
+
+    def evict(self, request_id):
+        self.evicted.add(request_id)
+
+    def fail(self, request_id, reason):
+        self.failed[request_id] = reason
+        del self.wanted[request_id]
+
+    def step(self, policy=Policy.DROP, peak=0.0, earlier=lambda step: None, **rows):
+        step = self.bare.begin(list(rows), policy)
+        earlier(step)
+        step.scan_logits(torch.full((len(rows), 1), peak))
+        repaired = self.bare.sample(step, list(rows.values())).tolist()
+        self.ledger.before_delivery(self.bare.collect(step), self)
+        for request_id, row in zip(rows, repaired, strict=True):
+            if self.is_running(request_id):
+                self.taken[request_id] = min(len(row) - row.count(-1), self.wanted[request_id])
+                self.wanted[request_id] -= self.taken[request_id]
+        self.ledger.after_delivery(self)
+
+    def outcomes(self):
+        records = self.bare.records(Event.OUTCOME)
+        return [(each["engine_request_id"], each["outcome"]) for each in records]
+
+
+@pytest.fixture
+def bare(tmp_path):
+    with configured(tmp_path, breaker=3):
+        yield BareGuard(tmp_path)
+
+
+def test_a_request_with_no_valid_token_fails_alone_and_has_one_outcome(bare):
+    requests = Requests(bare, a=5, b=5)
+    requests.step(a=[V], b=[1])
+    requests.step(a=[V], b=[1])  # already in flight when the first was read
+    assert requests.wanted == {"b": 3}
+    assert requests.failed["a"].startswith("tokensan: token id 10 is outside [0, 10)")
+    assert requests.outcomes() == [("a", "request_failed")]
+    assert [each["severity"] for each in bare.records(Event.SAMPLER_OUTPUT)] == ["fault", "notice"]
+
+
+@pytest.mark.parametrize("policy", list(Policy))
+def test_a_bad_id_past_the_end_of_a_request_is_no_fault_under_any_policy(bare, policy):
+    requests = Requests(bare, a=1)
+    requests.step(policy, a=[4, V])
+    assert (requests.failed, requests.outcomes()) == ({}, [("a", "past_end")])
+
+
+@pytest.mark.parametrize(
+    ("policy", "outcome"),
+    [(Policy.DROP, "continued"), (Policy.CLAMP, "clamped"), (Policy.TRACE, "observed")],
+)
+def test_a_request_that_goes_on_gets_its_outcome_when_it_ends(bare, policy, outcome):
+    requests = Requests(bare, a=3)
+    requests.step(policy, a=[4, V])
+    assert requests.outcomes() == []
+    requests.step(policy, a=[4, 4])
+    assert requests.outcomes() == [("a", outcome)]
+
+
+def test_a_clamped_last_token_is_not_past_the_end(bare):
+    requests = Requests(bare, a=2)
+    requests.step(Policy.CLAMP, a=[4, V])
+    assert requests.outcomes() == [("a", "clamped")]
+
+
+def test_assert_raises_before_the_token_is_delivered_with_the_trace_on_disk(bare):
+    requests = Requests(bare, a=5)
+    with pytest.raises(InvalidTokenError) as caught:
+        requests.step(Policy.ASSERT, a=[V])
+    error = caught.value
+    assert (error.value, error.bound, error.request_id) == (V, V, "client-a")
+    assert error.site == error.origin == Event.SAMPLER_OUTPUT
+    assert requests.taken == {}
+    assert [each["reason"] for each in bare.records(Event.ENGINE_STOPPED)] == ["assert"]
+
+
+@pytest.mark.parametrize("policy", [Policy.DROP, Policy.CLAMP])
+def test_a_fault_of_the_drafter_alone_harms_no_request(bare, policy):
+    def bad_draft(step):
+        step.check_ids(DRAFTS, bare.tensor([[V]]), V, Rows(all_drafts=True))
+
+    requests = Requests(bare, a=2)
+    requests.step(policy, earlier=bad_draft, a=[1])
+    requests.step(policy, a=[1])
+    assert (requests.outcomes(), requests.evicted) == ([("a", "continued")], set())
+
+
+def test_blocks_are_evicted_behind_a_nan_row_or_a_substituted_input_but_not_a_mask(bare):
+    def bad_input(step):
+        step.check_inputs(INPUTS, bare.tensor([V]), V, Rows(bare.tensor([1])))
+
+    requests = Requests(bare, nan=5, masked=5, substituted=5)
+    requests.step(peak=math.nan, nan=[1])
+    requests.step(peak=-math.inf, masked=[1])
+    requests.step(Policy.CLAMP, earlier=bad_input, substituted=[1])
+    assert requests.evicted == {"nan", "substituted"}
+    assert requests.ledger.tainted() == ["substituted"]  # its later blocks too
+
+
+def test_the_breaker_trips_on_nan_across_requests_and_on_nothing_else(bare):
+    requests = Requests(bare, **dict.fromkeys("abcdefgh", 50))
+    requests.step(peak=-math.inf, a=[1], b=[1], c=[1], d=[1])
+    for _ in range(5):
+        requests.step(Policy.CLAMP, peak=math.nan, e=[1])
+    requests.step(peak=math.nan, f=[1])
+    with pytest.raises(EngineStopped, match="3 requests had NaN logits"):
+        requests.step(peak=math.inf, g=[1])
+    assert [each["reason"] for each in bare.records(Event.ENGINE_STOPPED)] == ["breaker"]
