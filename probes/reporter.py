@@ -23,7 +23,22 @@ _UNREAD_IF_DISCARDED = (Event.SAMPLER_OUTPUT, Event.DRAFT_OUTPUT)
 _REMEMBERED_REQUESTS = 4096
 _CHAIN_STEPS = 2  # a bad id this soon after another of the same request is its consequence
 
-listeners: list[Callable[[Record], None]] = []
+Listener = Callable[[Record], None]
+listeners: list[Listener] = []
+
+
+def add_listener(listener: Listener) -> Listener:
+    """Call `listener` with the record of each finding in this process. Usable as a decorator."""
+    if not callable(listener):
+        raise TypeError(f"a listener must be callable, not {type(listener).__name__}")
+    if listener not in listeners:
+        listeners.append(listener)
+    return listener
+
+
+def remove_listener(listener: Listener) -> None:
+    if listener in listeners:
+        listeners.remove(listener)
 
 
 @dataclass

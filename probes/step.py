@@ -73,7 +73,7 @@ class Step:
     def check_host_ids(
         self,
         site: Site,
-        request_id: str,
+        request_id: str | None,
         ids: list[int],
         bound: int,
         padding: Sequence[int] = (),
