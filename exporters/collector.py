@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 from collections.abc import Sequence
+from importlib import metadata
 from typing import TYPE_CHECKING, TextIO
 
 from opentelemetry.sdk.trace import ReadableSpan
@@ -21,12 +22,11 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 from tokensan.exporters.destinations import Destination, ExportError, otlp_value, without_secrets
 from tokensan.exporters.resources import resource_of
 from tokensan.exporters.spans import Span
-from tokensan.tracer.records import FORMAT_VERSION
 
 if TYPE_CHECKING:
     import requests
 
-_SCOPE = InstrumentationScope("tokensan", str(FORMAT_VERSION))
+_SCOPE = InstrumentationScope("tokensan", metadata.version("tokensan"))
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _RETRYING = re.compile(r", retrying in [\d.]+s")
 

@@ -1,0 +1,84 @@
+"""How soon spans arrive, what a bad collector adds to the exit, and what a large export takes.
+
+python -m benchmarks.export [--records 1000000]
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.reader import BASELINE, SHAPES, lines, measure
+from tests.exporters.collectors import PROTOCOLS, Collector
+from tests.exporters.traces import SERVER, ask
+from tests.support.wrapped import python, running, wait_until, wrapped
+
+FAULTS = 5
+NEVER_ENDS = python("""
+    import sys
+    from tokensan.tracer.writer import emit
+    for name in map(str.strip, sys.stdin):
+        emit("sampler_output", "fault", request_id=name, value=9, bound=9)
+        print("served", name, flush=True)
+""")
+
+
+def delays(protocol: str, program: list[str], folder: str) -> list[float]:
+    """From the time in the first hop's record until the collector has the incident."""
+    found = []
+    with (
+        Collector(protocol) as collector,
+        running(wrapped(program), folder, **collector.variables) as server,
+    ):
+        for number in range(FAULTS):
+            ask(server, str(number))
+            wait_until(lambda: len(collector.named("incident")) > len(found))
+            found.append(time.time() - collector.named("incident")[-1].start / 1e9)
+    return found
+
+
+def exit_seconds(folder: str, variables: dict[str, str]) -> float:
+    with running(wrapped(SERVER), folder, **variables) as server:
+        ask(server, "0")
+        started = time.perf_counter()
+        server.communicate()
+        return time.perf_counter() - started
+
+
+def live(folder: str) -> None:
+    unexported = exit_seconds(folder, {})
+    for protocol in PROTOCOLS:
+        for closing, program in (("its outcome", SERVER), ("a quiet second", NEVER_ENDS)):
+            found = delays(protocol, program, folder)
+            figures = f"median {statistics.median(found):.2f} s, longest {max(found):.2f} s"
+            print(f"{protocol}: an incident closed by {closing} arrives in: {figures}")
+        for manner in ("down", "slow", "refusing"):
+            with Collector(protocol, manner) as collector:
+                added = exit_seconds(folder, collector.variables) - unexported
+            print(f"{protocol}: a collector that is {manner} adds {added:.2f} s to the exit")
+
+
+def stored(folder: str, largest: int) -> None:
+    path = Path(folder, "trace.jsonl")
+    for shape, events in SHAPES.items():
+        for count in (largest // 10, largest):
+            with path.open("w") as file:
+                file.writelines(lines(count, events))
+            _, baseline, _ = measure("-c", BASELINE, str(path))
+            _, cpu, peak = measure("-m", "tokensan.cli", "export", str(path), "--output", "-")
+            figures = f"{cpu:.1f} s of CPU, {cpu / baseline:.1f} x json.loads, {peak:.0f} MB"
+            print(f"--output, {count:,} records as {shape}: {figures}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=1_000_000, help="of the larger traces")
+    largest = parser.parse_args().records
+    with tempfile.TemporaryDirectory() as folder:
+        live(folder)
+        stored(folder, largest)
+
+
+if __name__ == "__main__":
+    main()
