@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+LINKS := .cache/mypy-path
 PACKAGES := tracer kernels engine probes exporters cli
 
 .PHONY: test lint
@@ -15,13 +16,15 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# mypy cannot follow setuptools' package-dir mapping, so it is shown one made of links.
-lint: $(READY)
+# setuptools' package-dir mapping as links, for mypy and for running with no install.
+$(LINKS):
+	mkdir -p $@/tokensan
+	for package in $(PACKAGES); do ln -sfn ../../../$$package $@/tokensan/$$package; done
+
+lint: $(READY) $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .cache/mypy-path/tokensan
-	for package in $(PACKAGES); do ln -sfn ../../../$$package .cache/mypy-path/tokensan/$$package; done
-	MYPYPATH=.cache/mypy-path $(BIN)/mypy -p tokensan
+	MYPYPATH=$(LINKS) $(BIN)/mypy -p tokensan
 	$(BIN)/python scripts/check_imports.py
 
 # The official vLLM wheels on the CPU: see docs/vllm-rigs.md.
@@ -42,3 +45,26 @@ test-jaeger: $(READY)
 	sh tests/jaeger/install.sh
 	$(BIN)/pip install --quiet playwright
 	$(BIN)/pytest tests/jaeger
+
+# Speed is only ever measured here, never in a test: see docs/performance.md.
+.PHONY: bench test-gpu bench-gpu
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.sites
+	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.decode
+	$(PYTHON) -m tests.real_vllm.build 0.17.1
+	$(BIN)/python -m benchmarks.decode --rig 0.17.1 --rounds 6
+
+# These install nothing, as a GPU host may have no network: they run the checkout with the
+# packages that GPU_PYTHON already has.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+FROM_CHECKOUT := PYTHONPATH=$(abspath $(LINKS)) $(GPU_PYTHON)
+
+test-gpu: $(LINKS)
+	$(FROM_CHECKOUT) -m pytest tests/gpu $$($(GPU_PYTHON) -c \
+		'import torch; print("tests/kernels tests/probes/test_guard.py" * torch.cuda.is_available())')
+
+bench-gpu: $(LINKS)
+	$(FROM_CHECKOUT) -m benchmarks.sites --device cuda
+	$(FROM_CHECKOUT) -m benchmarks.decode --device cuda
