@@ -50,7 +50,7 @@ def _of_the_row(facts: Facts) -> Iterator[str]:
         return
     if facts.value == -1:
         yield "-1 is padding only after a token; first in a live row, it means that none was chosen"
-    elif incident.origin in (Event.SAMPLER_OUTPUT, Event.ASYNC_OUTPUT):
+    elif incident.origin in (Event.SAMPLER_OUTPUT, Event.STEP_OUTPUT, Event.ASYNC_OUTPUT):
         yield "it is first in its row: filtering it out would leave the request with no token"
 
 

@@ -8,6 +8,8 @@ from tokensan.tracer.incidents import Incident
 from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.text import printable
 
+_NO_VOCABULARY_IS_THIS_LARGE = 2**24
+
 
 class Diagnosis(NamedTuple):
     sentence: str
@@ -105,6 +107,11 @@ def _placeholder_leak(facts: Facts) -> Diagnosis:
 
 def _position_overflow(facts: Facts) -> Diagnosis:
     rows = "" if facts.bound is None else f" of {printable(facts.bound)} rows"
+    if "token_type" in (facts.module or ""):
+        return Diagnosis(
+            f"a segment number was looked up in a token type table{rows}; this is no token id",
+            ["pass no token_type_ids, or only those below the model's type_vocab_size"],
+        )
     if facts.value is not None and facts.value < 0:
         return Diagnosis(
             f"a negative position was looked up in a position table{rows}",
@@ -172,7 +179,12 @@ def _integer_wrap(facts: Facts) -> Diagnosis:
 
 def _caller_supplied(facts: Facts) -> Diagnosis:
     if facts.is_call:
-        return Diagnosis("the caller passed this id", _call_advice(facts))
+        name = facts.witness.get("supplied_as")
+        how = f" as {printable(name)}" if name and name != "input" else ""
+        steps = _call_advice(facts)
+        if how.endswith("_token_id"):
+            steps = [f"set {printable(name)} to an id that the table has, such as the eos token's"]
+        return Diagnosis(f"the caller supplied this id{how}", steps)
     step = (
         "look for a negative pad id in the client or the model's configuration"
         if facts.value is not None and facts.value < 0
@@ -211,6 +223,8 @@ def _call_advice(facts: Facts) -> list[str]:
             "look for a negative pad_token_id, or for labels with their ignore index used as "
             "input_ids: pad with a real token and hide it with the attention mask"
         ]
+    if facts.value is not None and facts.value >= _NO_VOCABULARY_IS_THIS_LARGE:
+        return ["check the dtype with which the data was read, and that its buffer was written"]
     return [
         "if tokens were added, call model.resize_token_embeddings(len(tokenizer))",
         "check that the tokenizer, and the pad, bos and eos ids, belong to this model",

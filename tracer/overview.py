@@ -125,7 +125,9 @@ class Overview:
 
     def _coverage(self) -> Iterator[str]:
         guarded = False
-        for record in self.history.probes.values():
+        records = self.history.probes.values()
+        adapted = {record.get("run_id") for record in records if record.get("adapter") != "torch"}
+        for record in records:
             what = printable(record.get("adapter") or "a program")
             what += f" ({printable(record['model'])})" if record.get("model") else ""
             if attached := record.get("attached"):
@@ -133,7 +135,7 @@ class Overview:
                 probes, policy = counted(len(attached), "probe"), printable(record.get("policy"))
                 if record.get("mode") == "observe":
                     yield f"warning: only observed {what} with {probes}: nothing was repaired there"
-                else:
+                elif record.get("adapter") != "torch" or record.get("run_id") not in adapted:
                     yield f"guarded {what} with {probes}, policy {policy}"
             for name, reason in (record.get("missing") or {}).items():
                 yield f"warning: probe {printable(name)} was missing: {printable(reason)}"

@@ -1,0 +1,172 @@
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import pytest
+
+from tests.support.traces import FIXTURE, hop, jsonl
+from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line, read_records
+
+TEXT = FIXTURE.read_text()
+LINES = TEXT.splitlines()
+RECORDS = [json.loads(line) for line in LINES]
+
+
+def each_line(change):
+    return "".join(change(line) + "\n" for line in LINES).encode()
+
+
+FORMS = {
+    "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "cr": TEXT.replace("\n", "\r").encode(),
+    "bom": TEXT.encode("utf-8-sig"),
+    "a bom in each of several joined files": each_line(lambda line: "\ufeff" + line),
+    "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    "utf-16 with no bom": TEXT.encode("utf-16-le"),
+    "utf-32": TEXT.encode("utf-32"),
+    "blank lines": each_line(lambda line: f"\n \t\n{line}\n"),
+    "no last newline": TEXT.rstrip().encode(),
+    "joined with no newline": TEXT.replace("\n", "").encode(),
+    "the hole that copytruncate leaves": b"\0" * 5000 + TEXT.encode(),
+    "vllm's prefix": each_line(lambda line: f"\x1b[0;36m(EngineCore pid=7)\x1b[0;0m {line}"),
+    "the kubelet's prefix": each_line(lambda line: f"2026-01-01T00:00:00.1Z stderr F {line}"),
+    "braces before and text after": each_line(lambda line: f'{{pod}} {{"a": 1}} {line} [x2]'),
+    "docker's envelope": each_line(lambda line: json.dumps({"log": f"(pid=7) {line}\n"})),
+    "a parsed envelope": each_line(lambda line: json.dumps({"jsonPayload": json.loads(line)})),
+    "sorted keys": each_line(lambda line: json.dumps(json.loads(line), sort_keys=True)),
+    "jq": each_line(lambda line: json.dumps(json.loads(line), indent=2)),
+    "an array": json.dumps(RECORDS).encode(),
+    "an indented array": json.dumps(RECORDS, indent=4).encode(),
+    "gzip": gzip.compress(TEXT.encode()),
+    "gzip files joined": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
+    "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),
+    "bzip2": bz2.compress(TEXT.encode()),
+    "xz": lzma.compress(TEXT.encode()),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "trace"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        tally = Tally()
+        return list(read_records([path], tally)), "; ".join(tally.notes())
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_records_and_skips_nothing(read, form):
+    assert read(FORMS[form]) == (RECORDS, "")
+
+
+@pytest.mark.parametrize("length", [1, 3, 40, 200, -1])
+def test_a_cut_last_line_is_counted_and_located(read, length):
+    records, notes = read(TEXT + json.dumps(hop())[:length])
+    assert records == RECORDS
+    assert "skipped 1 cut or damaged line" in notes and f"trace:{len(LINES) + 1})" in notes
+
+
+def test_a_record_that_follows_a_cut_one_on_its_line_is_kept(read):
+    records, notes = read(json.dumps(hop())[:150] + TEXT)
+    assert records == RECORDS
+    assert "1 cut or damaged line" in notes
+
+
+def test_a_cut_gzip_file_is_read_up_to_the_cut(read):
+    records, notes = read(gzip.compress(TEXT.encode())[:-200])
+    assert len(records) > len(RECORDS) // 2 and records == RECORDS[: len(records)]
+    assert "cut off or corrupt" in notes
+
+
+def test_other_programs_lines_are_counted(read):
+    others = 'INFO started\n{"event": "login", "v": 7}\nargs {1: 2}\nTraceback: \xe9\n'.encode(
+        "latin-1"
+    )
+    assert read(others + TEXT.encode()) == (RECORDS, "skipped 4 lines with no trace record")
+
+
+def test_unknown_fields_and_events_are_kept(read):
+    record = hop("a_later_site", novelty={"a": [1]})
+    assert read(jsonl([record])) == ([record], "")
+
+
+def test_a_field_of_the_wrong_type_is_converted_if_that_is_exact_and_else_nulled_aloud(read):
+    (record,), notes = read(jsonl([hop(value=10.0, bound="10", step=[1], rank=True, host=7)]))
+    assert [record[name] for name in ("value", "bound", "host")] == [10, 10, "7"]
+    assert record["step"] is record["rank"] is None
+    assert notes == "ignored 2 fields of the wrong type (rank, step)"
+
+
+def test_large_integers_and_half_surrogates_survive(read):
+    record = hop(value=2**70 + 1, request="\ud800")
+    assert read(jsonl([record]))[0] == [record]
+
+
+def test_a_newer_format_is_refused_with_its_place(read):
+    with pytest.raises(TraceError, match=r"trace:2: .*format version 2.*upgrade tokensan"):
+        read(jsonl([hop(), hop(v=2)]))
+
+
+def test_an_oversized_line_is_refused_with_its_place(read):
+    with pytest.raises(TraceError, match=r"trace:1: the line is longer than 16 MiB"):
+        read("x" * (MAX_LINE_LENGTH + 1))
+
+
+@pytest.mark.parametrize("depth", [200, 990, 100_000])
+def test_deep_nesting_is_a_damaged_line(read, depth):
+    deep = json.dumps(hop())[:-1] + f', "x": {"[" * depth}{"]" * depth}}}\n'
+    records, notes = read(deep + TEXT)
+    assert records == RECORDS and "1 cut or damaged line" in notes
+
+
+def test_a_zip_file_is_refused_by_name(read):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("trace.jsonl", TEXT)
+    with pytest.raises(TraceError, match="zip file; unpack it"):
+        read(packed.getvalue())
+
+
+def test_text_with_no_sign_of_tokensan_does_not_pass_for_a_clean_trace(read):
+    with pytest.raises(TraceError, match="no trace record"):
+        read("INFO started\n")
+    assert read("INFO started\ntokensan: guarding torch with 1 probe\n")[0] == []
+
+
+def test_a_folder_is_read_at_any_depth_and_a_record_seen_twice_counts_once(tmp_path):
+    first, second, third = hop(request="a"), hop(request="b"), hop(request="c", host="other")
+    (tmp_path / "one/run").mkdir(parents=True)
+    (tmp_path / "one/run/recovered_chain_trace.000001.jsonl").write_text(jsonl([first]))
+    (tmp_path / "one/run/recovered_chain_trace.jsonl").write_text(jsonl([second]))
+    (tmp_path / "one/run/.policy-run").write_text("drop")
+    (tmp_path / "one/server.log.1").write_text("(pid=7) " + jsonl([{"pod": "p", **second}]))
+    (tmp_path / "two.jsonl.gz").write_bytes(gzip.compress(jsonl([third]).encode()))
+    (tmp_path / "notes.md").write_text("about the crash")
+    tally = Tally()
+    records = list(read_records([tmp_path], tally))
+    assert sorted(record["request_id"] for record in records) == ["a", "b", "c"]
+    assert (tally.duplicates, tally.other_files, tally.other_lines) == (1, 1, 0)
+
+
+def test_records_that_differ_only_in_rank_or_value_are_not_duplicates(read):
+    record = hop(value=-1)
+    assert len(read(jsonl([record, record | {"rank": 1}, record | {"value": -2}]))[0]) == 3
+
+
+def test_a_missing_path_and_an_empty_folder_are_refused(tmp_path):
+    with pytest.raises(TraceError, match=r"cannot read .*absent: No such file"):
+        list(read_records([tmp_path / "absent"]))
+    with pytest.raises(TraceError, match="holds no trace or log"):
+        list(read_records([tmp_path]))
+
+
+def test_one_line_parses_from_bytes_or_text():
+    assert parse_line(LINES[0]) == parse_line(b"\xff " + LINES[0].encode()) == RECORDS[0]
+    assert parse_line("INFO started") is None
