@@ -68,3 +68,12 @@ test-gpu: $(LINKS)
 bench-gpu: $(LINKS)
 	$(FROM_CHECKOUT) -m benchmarks.sites --device cuda
 	$(FROM_CHECKOUT) -m benchmarks.decode --device cuda
+
+# The built-in engine: see docs/engine.md.
+.PHONY: demo bench-engine
+
+demo: $(READY)
+	$(BIN)/tokensan demo
+
+bench-engine: $(READY)
+	$(BIN)/python -m benchmarks.engine_speed

@@ -50,7 +50,7 @@ class ModelDrafter:
         ids, last = self._parts.rotate_inputs(
             batch.input_ids, batch.ends, next_ids, rejected, extra
         )
-        self._hooks.rotation(ids, last + rejected + 1, batch.sequence_lengths + 1)
+        self._hooks.rotation(ids, last + rejected + 1)
 
         lengths = [length + extra for length in batch.lengths]
         bounds = [row.start + length for row, length in zip(batch.rows, lengths, strict=True)]

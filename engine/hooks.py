@@ -52,7 +52,7 @@ class Hooks:
     def next_tokens(self, ids: Tensor, batch: Batch) -> None:
         """The token that each request goes on from."""
 
-    def rotation(self, ids: Tensor, ends: Tensor, sequence_lengths: Tensor) -> None:
+    def rotation(self, ids: Tensor, ends: Tensor) -> None:
         """The flat inputs of a drafter's first pass."""
 
     def drafts(self, ids: Tensor) -> None:

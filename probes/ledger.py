@@ -114,6 +114,11 @@ class Ledger:
         if verdict.request_id not in self._closed:
             self._note(verdict, Outcome.CLAMPED)
 
+    def note_failed(self, request_id: str) -> None:
+        """The engine failed the request by a check of its own, whatever the policy would allow."""
+        if (case := self.cases.get(request_id)) is not None:
+            case.outcome = Outcome.REQUEST_FAILED
+
     def crashed(self, error: BaseException, step: int) -> None:
         """The scheduler is dying. Says so if an unrepaired id came just before."""
         last, self._last_unrepaired = self._last_unrepaired, None

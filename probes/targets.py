@@ -27,6 +27,8 @@ TARGETS |= dict.fromkeys(
     "tokensan.probes.vllm.adapter:attach",
 )
 
+TARGETS["tokensan.engine.hooks"] = "tokensan.probes.builtin:attach"
+
 TARGETS["torch"] = "tokensan.probes.embedding:attach"
 TARGETS["torch._inductor.codecache"] = "tokensan.probes.compile_cache:keep_cache_tag"
 
