@@ -10,7 +10,8 @@ Write = Callable[[bytes], object]
 
 def write_json(trace: Trace, write: Write, request: str | None = None) -> int:
     """Writes `{"incidents": [...], "notices": [...]}`, and returns the number of incidents."""
-    faults, notices = 0, []
+    faults = 0
+    notices: list[int] = []  # their numbers: they are loaded again once the incidents are out
     write(b'{"incidents": [')
     for incident in trace:
         if request is not None and not incident.concerns(request):
@@ -18,7 +19,7 @@ def write_json(trace: Trace, write: Write, request: str | None = None) -> int:
         if not incident.is_notice:
             _write_incident(trace, incident, write, is_first=not faults)
             faults += 1
-        elif notices[-1:] != [incident.number]:
+        elif incident.number not in notices[-1:]:
             notices.append(incident.number)
     write(b'\n], "notices": [' if faults else b'], "notices": [')
     again = (each for number in notices for each in trace.numbered(number) if each.is_notice)

@@ -132,7 +132,10 @@ class Overview:
             what += f" ({printable(record['model'])})" if record.get("model") else ""
             if attached := record.get("attached"):
                 guarded = True
-                probes, policy = counted(len(attached), "probe"), printable(record.get("policy"))
+                probes, policy = (
+                    counted(len(attached), "probe"),
+                    printable(record.get("policy") or "unknown"),
+                )
                 if record.get("mode") == "observe":
                     yield f"warning: only observed {what} with {probes}: nothing was repaired there"
                 elif record.get("adapter") != "torch" or record.get("run_id") not in adapted:

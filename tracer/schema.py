@@ -14,7 +14,7 @@ _FIELDS_BY_TYPE = {
     str: """time severity run_id request_id engine_request_id cause policy action host function
         model_role logits_max slot module caller model endpoint traceparent outcome adapter mode
         previous probe error site site_severity reason supplied_as""",
-    int: "step position value bound pid rank rows vocab_size replacement prompt_length count "
+    int: "v step position value bound pid rank rows vocab_size replacement prompt_length count "
     "exit_status",
     list: "stack constraints attached unguarded prompt_token_ids",
     dict: "parameters constraint_values versions missing",
@@ -33,6 +33,8 @@ def is_record(value: Any) -> bool:
     if "run_id" not in value and "severity" not in value:
         return False
     version = value.get("v")
+    if type(version) is str:
+        version = _converted(version, int)
     if version == FORMAT_VERSION:
         return type(value["event"]) is str
     if isinstance(version, int | float) and version > FORMAT_VERSION:

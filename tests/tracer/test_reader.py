@@ -98,8 +98,10 @@ def test_unknown_fields_and_events_are_kept(read):
 
 
 def test_a_field_of_the_wrong_type_is_converted_if_that_is_exact_and_else_nulled_aloud(read):
-    (record,), notes = read(jsonl([hop(value=10.0, bound="10", step=[1], rank=True, host=7)]))
-    assert [record[name] for name in ("value", "bound", "host")] == [10, 10, "7"]
+    (record,), notes = read(
+        jsonl([hop(value=10.0, v="1", bound="10", step=[1], rank=True, host=7)])
+    )
+    assert [record[name] for name in ("v", "value", "bound", "host")] == [1, 10, 10, "7"]
     assert record["step"] is record["rank"] is None
     assert notes == "ignored 2 fields of the wrong type (rank, step)"
 
