@@ -184,6 +184,9 @@ class Guard:
         self, step: Step, check: str, site: Site | None, ids: torch.Tensor, *args: Any, **kw: Any
     ) -> Any:
         """Run one of `GuardKernels`' checks for a `Step`."""
+        if ids.is_cuda and ids.device.index != torch.cuda.current_device():
+            with torch.cuda.device(ids.device):  # Triton launches on the current device
+                return self.launch(step, check, site, ids, *args, **kw)
         kernels = self._kernels(step, ids.device)
         arguments = (ids, *args) if site is None else (self._number(site), ids, *args)
         try:

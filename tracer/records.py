@@ -75,7 +75,7 @@ class Event(Name):
     PROBES = "probes_attached"
     POLICY_SWITCH = "policy_switch"  # previous
     PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
-    REPEATS = "repeats_counted"  # site, count: records that were counted and not written
+    REPEATS = "repeats_counted"  # site, site_severity, count: records counted and not written
     # reason ("invalid_id", "assert", "breaker" or "strict"), error. Makes `run` exit 70, not 0.
     ENGINE_STOPPED = "engine_stopped"
     RUN_END = "run_end"  # exit_status
