@@ -87,8 +87,11 @@ def config(family, vocab, layers):
     }
 
 
-def save(name, model_config, make_weights):
-    """The checkpoint's path. It is written on first use, and appears whole or not at all."""
+def save(name, model_config, make_weights, files=None):
+    """The checkpoint's path. It is written on first use, and appears whole or not at all.
+
+    `files` maps the names of further files, or of those to be replaced, to their bytes.
+    """
     folder = FOLDER / name
     if not folder.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
@@ -102,6 +105,8 @@ def save(name, model_config, make_weights):
             "chat_template": "{% for turn in messages %}{{ turn.content }}\n{% endfor %}",
         }
         (staging / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+        for file, contents in (files or {}).items():
+            (staging / file).write_bytes(contents)
         try:
             staging.rename(folder)
         except OSError:  # Another process wrote it meanwhile.

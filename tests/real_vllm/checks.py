@@ -42,3 +42,8 @@ def only_incident(trace, request):
     incidents = trace.incidents()
     assert [incident["request_id"] for incident in incidents] == [request["request_id"]]
     return incidents[0]
+
+
+def unguarded(trace):
+    """What the adapters said, as they started, that they do not cover."""
+    return [line for report in trace.records("probes_attached") for line in report["unguarded"]]

@@ -110,6 +110,10 @@ class Server:
             reply = self.complete(body, path)
             return streaming.result(), reply
 
+    def post(self, path, body):
+        with self._open(path, body) as response:
+            return response.status, json.load(response)
+
     def metric(self, name, label=""):
         """The sum of a Prometheus metric's series, or of those that have the label."""
         with self._open("/metrics") as response:

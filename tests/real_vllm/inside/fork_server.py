@@ -36,6 +36,8 @@ def serve_engine(connection):
     if settings := sys.modules.get("tokensan.tracer.settings"):
         settings.settings.cache_clear()
     try:
+        if before_start := options.pop("before_start", None):
+            pkgutil.resolve_name(before_start)()
         llm = LLM(**options)
         connection.send((None, None))
         while True:

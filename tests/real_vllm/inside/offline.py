@@ -4,7 +4,9 @@ import inspect
 import sys
 
 import torch
+from PIL import Image
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
 # Far more than any scenario needs: a request that is still running then never ends.
@@ -23,7 +25,8 @@ def run(llm, requests, step_limit=STEP_LIMIT):
         for request in [one for one in waiting if one.get("join_at", 0) <= step]:
             waiting.remove(request)
             name = request["request_id"]
-            engine.add_request(name, request["prompt"], _sampling_params(request))
+            lora = request.get("lora") and LoRARequest(*request["lora"])
+            engine.add_request(name, _prompt(request), _sampling_params(request), lora_request=lora)
             running[name], results[name] = request, [_sample(None)]
         for name in [name for name, one in running.items() if one.get("abort_at") == step]:
             engine.abort_request([name])
@@ -99,8 +102,15 @@ def _drain(llm):
             llm.llm_engine.step()
 
 
+def _prompt(request):
+    if "image" not in request:
+        return request["prompt"]
+    image = Image.new("RGB", (16, 16), request["image"])  # of one colour
+    return {"prompt": request["prompt"], "multi_modal_data": {"image": image}}
+
+
 def _sampling_params(request):
-    harness_keys = ("request_id", "prompt", "join_at", "abort_at")
+    harness_keys = ("request_id", "prompt", "join_at", "abort_at", "lora", "image")
     fields = {key: value for key, value in request.items() if key not in harness_keys}
     fields["extra_args"] = fields.pop("vllm_xargs", None)
     if "structured_outputs" in fields:

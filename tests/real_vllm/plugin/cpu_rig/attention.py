@@ -36,13 +36,20 @@ class RigAttention(backend.AttentionImpl):
         self.scale = scale
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = "auto"
+        self.is_encoder = "encoder_only" in (*args, kwargs.get("attn_type"))
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **kwargs):
         output.zero_()
         if attn_metadata is None:
             return output
-        block_size = kv_cache.shape[2]
         starts = attn_metadata.query_starts
+        if self.is_encoder:
+            for span in map(slice, starts, starts[1:]):
+                by_head = (each[span].transpose(0, 1) for each in (query, key, value))
+                attended = scaled_dot_product_attention(*by_head, scale=self.scale)
+                output[span] = attended.transpose(0, 1).reshape(output[span].shape)
+            return output
+        block_size = kv_cache.shape[2]
 
         slots = attn_metadata.slot_mapping[: starts[-1]]
         (stored,) = torch.where(slots >= 0)
@@ -86,6 +93,10 @@ class RigBackend(backend.AttentionBackend):
     @staticmethod
     def get_builder_cls():
         return RigBuilder
+
+    @classmethod
+    def supports_attn_type(cls, attn_type):
+        return attn_type in ("decoder", "encoder_only")
 
     # Older versions ask for a shape, newer ones for a named layout.
     @staticmethod

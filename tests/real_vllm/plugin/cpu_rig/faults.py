@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 
 
-@dataclass
+@dataclass(eq=False)
 class Fault:
     kind: str
     value: int | str
@@ -162,6 +162,8 @@ class V2Planter(Planter):
         self.logits_pending = False
         if hasattr(runner.model, "compute_logits"):
             run_after(runner.model, "compute_logits", self.break_first_logits)
+        if sharder := getattr(runner, "batch_sharder", None):
+            run_after(sharder, "shard_sampler_inputs", lambda out: self.keep_own_shard(out[0]))
         run_after(sampler, "gumbel_sample", self.break_sampled)
         run_after_kernel(rejection_sampler_utils, "_insert_resampled_kernel", self.break_verified)
 
@@ -170,6 +172,12 @@ class V2Planter(Planter):
         counts = batch.cu_num_logits[: batch.num_reqs + 1].diff().tolist()
         self.find_due(batch.req_ids, counts, batch.positions[batch.logits_indices])
         self.logits_pending = True
+
+    def keep_own_shard(self, shard):
+        rows = {self.faults.get(request_id): row for row, request_id in enumerate(shard.req_ids)}
+        self.due = [
+            due._replace(batch_row=rows[due.fault]) for due in self.due if due.fault in rows
+        ]
 
     def break_first_logits(self, logits):
         """Later calls in a step are for prompt logprobs."""

@@ -12,6 +12,7 @@ class RigPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    ray_device_key = "NPU"  # A resource that Ray numbers like GPUs, with no CUDA variable.
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
@@ -25,6 +26,10 @@ class RigPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
         return "cpu_rig.attention.RigBackend"
+
+    @classmethod
+    def get_punica_wrapper(cls):
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
 
     @classmethod
     def get_device_name(cls, device_id=0):

@@ -51,6 +51,8 @@ class RigWorker(gpu_worker.Worker):
         return contextlib.nullcontext()
 
     def determine_available_memory(self):
+        if "CPU_RIG_WARM_UP" in os.environ:  # Slow under the interpreter, so only on request.
+            self.model_runner.profile_run()
         return KV_CACHE_BYTES
 
     def initialize_from_config(self, kv_cache_config):
@@ -60,6 +62,9 @@ class RigWorker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self):
         self.planter = faults.planter_for(self.model_runner, self.rank)
+        if "CPU_RIG_WARM_UP" in os.environ:
+            with mock.patch.object(gpu_worker, "kernel_warmup"):  # It tunes CUDA kernels.
+                return super().compile_or_warm_up_model()
         times = getattr(worker_base, "CompilationTimes", None)
         return times(0.0, 0.0) if times else 0.0
 

@@ -1,0 +1,157 @@
+"""Tiny random checkpoints of other kinds: a LoRA adapter, GPT-2, BERT and a vision model."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors import numpy as safetensors
+
+from tests.real_vllm import checkpoints
+from tests.real_vllm.checkpoints import EOS, HEADS, HIDDEN, INTERMEDIATE, SMALL_VOCAB
+
+POSITIONS = 32  # Rows of a learned position table.
+IMAGE_MARKER = SMALL_VOCAB  # In the vision model's tokenizer, but not in its embedding.
+_IMAGE_SIZE, _PATCH_SIZE, _LORA_RANK = 16, 8, 8
+_REVISION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+
+
+class _Weights(dict):
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def table(self, name, *shape, scale=0.3):
+        self[name] = scale * self.random.standard_normal(shape, dtype=np.float32)
+
+    def linear(self, name, outputs=HIDDEN, inputs=HIDDEN, transposed=False):
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        self.table(f"{name}.weight", *shape, scale=inputs**-0.5)
+        self[f"{name}.bias"] = np.zeros(outputs, np.float32)
+
+    def norms(self, *names):
+        for name in names:
+            self[f"{name}.weight"] = np.ones(HIDDEN, np.float32)
+            self[f"{name}.bias"] = np.zeros(HIDDEN, np.float32)
+
+
+def lora(number):
+    """Adapter `number` of the target, as (name, id, path). It adapts the embedding too."""
+    weights, model = _Weights(number), "base_model.model.model"
+    weights.table(f"{model}.embed_tokens.lora_embedding_A", _LORA_RANK, SMALL_VOCAB)
+    weights.table(f"{model}.embed_tokens.lora_embedding_B", HIDDEN, _LORA_RANK)
+    weights.table(f"{model}.layers.0.self_attn.o_proj.lora_A.weight", _LORA_RANK, HIDDEN)
+    weights.table(f"{model}.layers.0.self_attn.o_proj.lora_B.weight", HIDDEN, _LORA_RANK)
+    config = {"r": _LORA_RANK, "lora_alpha": 8, "target_modules": ["embed_tokens", "o_proj"]}
+    files = {"adapter_config.json": config, "adapter_model.safetensors": safetensors.save(weights)}
+    return f"adapter-{number}", number, _save(f"lora-{number}", {}, {}, files)
+
+
+def gpt2():
+    weights = _Weights(0)
+    weights.table("wte.weight", SMALL_VOCAB, HIDDEN)
+    weights["wte.weight"][: EOS + 1] = 0  # The output layer is tied to it: never end early.
+    weights.table("wpe.weight", POSITIONS, HIDDEN, scale=1)
+    weights.norms("h.0.ln_1", "h.0.ln_2", "ln_f")
+    weights.linear("h.0.attn.c_attn", 3 * HIDDEN, transposed=True)
+    weights.linear("h.0.attn.c_proj", transposed=True)
+    weights.linear("h.0.mlp.c_fc", INTERMEDIATE, transposed=True)
+    weights.linear("h.0.mlp.c_proj", HIDDEN, INTERMEDIATE, transposed=True)
+    config = {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "vocab_size": SMALL_VOCAB,
+        "n_positions": POSITIONS,
+        "n_embd": HIDDEN,
+        "n_inner": INTERMEDIATE,
+        "n_head": HEADS,
+        "n_layer": 1,
+        "bos_token_id": 1,
+        "eos_token_id": EOS,
+    }
+    return _save("gpt2", config, weights)
+
+
+def bert():
+    weights, layer = _Weights(0), "encoder.layer.0"
+    for table, rows in (("word", SMALL_VOCAB), ("position", POSITIONS), ("token_type", 2)):
+        weights.table(f"embeddings.{table}_embeddings.weight", rows, HIDDEN)
+    for name in ("self.query", "self.key", "self.value", "output.dense"):
+        weights.linear(f"{layer}.attention.{name}")
+    weights.linear(f"{layer}.intermediate.dense", INTERMEDIATE)
+    weights.linear(f"{layer}.output.dense", HIDDEN, INTERMEDIATE)
+    weights.norms(
+        "embeddings.LayerNorm", f"{layer}.attention.output.LayerNorm", f"{layer}.output.LayerNorm"
+    )
+    config = _one_layer_encoder("bert") | {
+        "architectures": ["BertModel"],
+        "vocab_size": SMALL_VOCAB,
+        "max_position_embeddings": POSITIONS,
+    }
+    return _save("bert", config, weights)
+
+
+def llava():
+    """The target behind a CLIP tower. LLaVA-NeXT's processor needs no torchvision."""
+    weights, tower = _Weights(0), "vision_tower.vision_model"
+    layer = f"{tower}.encoder.layers.0"
+    for name, weight in safetensors.load_file(f"{checkpoints.target()}/model.safetensors").items():
+        weights[f"language_model.{name}"] = weight
+    weights.table(f"{tower}.embeddings.class_embedding", HIDDEN)
+    weights.table(f"{tower}.embeddings.patch_embedding.weight", HIDDEN, 3, *[_PATCH_SIZE] * 2)
+    weights.table(f"{tower}.embeddings.position_embedding.weight", 5, HIDDEN)
+    weights.norms(f"{tower}.pre_layrnorm", f"{layer}.layer_norm1", f"{layer}.layer_norm2")
+    for name in ("q", "k", "v", "out"):
+        weights.linear(f"{layer}.self_attn.{name}_proj")
+    weights.linear(f"{layer}.mlp.fc1", INTERMEDIATE)
+    weights.linear(f"{layer}.mlp.fc2", HIDDEN, INTERMEDIATE)
+    weights.linear("multi_modal_projector.linear_1")
+    weights.linear("multi_modal_projector.linear_2")
+    weights.table("image_newline", HIDDEN)
+
+    grid = {"image_grid_pinpoints": [[_IMAGE_SIZE, _IMAGE_SIZE]]}
+    sizes = {"image_size": _IMAGE_SIZE, "patch_size": _PATCH_SIZE}
+    config = grid | {
+        "architectures": ["LlavaNextForConditionalGeneration"],
+        "model_type": "llava_next",
+        "image_token_index": IMAGE_MARKER,
+        "vision_feature_layer": -1,
+        "tie_word_embeddings": False,
+        "text_config": checkpoints.config("Qwen3", SMALL_VOCAB, layers=2),
+        "vision_config": _one_layer_encoder("clip_vision_model") | sizes,
+    }
+    tokenizer = checkpoints.tokenizer()
+    tokenizer.add_special_tokens(["<image>"])
+    files = {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "preprocessor_config.json": {
+            "image_processor_type": "LlavaNextImageProcessor",
+            "size": {"shortest_edge": _IMAGE_SIZE},
+            "crop_size": {"height": _IMAGE_SIZE, "width": _IMAGE_SIZE},
+            **grid,
+        },
+        "processor_config.json": {
+            "processor_class": "LlavaNextProcessor",
+            "patch_size": _PATCH_SIZE,
+            "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
+        },
+    }
+    return _save("llava", config, weights, files)
+
+
+def _one_layer_encoder(model_type):
+    return {
+        "model_type": model_type,
+        "hidden_size": HIDDEN,
+        "intermediate_size": INTERMEDIATE,
+        "num_attention_heads": HEADS,
+        "num_hidden_layers": 1,
+    }
+
+
+def _save(name, config, weights, files=None):
+    encoded = {
+        file: contents if isinstance(contents, bytes) else json.dumps(contents).encode()
+        for file, contents in (files or {}).items()
+    }
+    return checkpoints.save(f"{name}-{_REVISION}", config, lambda: weights, encoded)
