@@ -50,8 +50,9 @@ class Delivery:
         else:
             fields["num_cached_tokens"] = max(request.num_cached_tokens, 0)
         if request.pooling_params is not None:
-            # The front end would die on a pooling request's output that has none.
-            fields["pooling_output"] = torch.empty(0, device="cpu")
+            # The front end would die on a pooling request's output that has none. One NaN also
+            # passes for a score, where an empty tensor would cost `LLM.score` its whole batch.
+            fields["pooling_output"] = torch.full((1,), torch.nan, device="cpu")
         self._failures.append((request.client_index, _engine().EngineCoreOutput(**fields)))
 
     def finish(self, outputs: dict[int, Any]) -> None:

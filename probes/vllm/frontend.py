@@ -11,7 +11,7 @@ def fail_pooling_requests(call: Call) -> None:
         if output.pooling_output is None or not isinstance(output.stop_reason, str):
             continue
         state = call["self"].request_states.get(output.request_id)
-        # The offline `LLM` has no queue; its caller gets the empty vector.
+        # The offline `LLM` has no queue; its caller gets the NaN.
         if output.stop_reason.startswith(STOP_REASON_PREFIX) and state and state.queue is not None:
             state.queue.put(RuntimeError(output.stop_reason))
 
