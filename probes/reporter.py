@@ -86,7 +86,7 @@ class Reporter:
                 self._notice_padding(step, site, finding)
                 return None
 
-        request = None if request_id is None else self.find_request(request_id)
+        request = None if request_id is None else self._find(request_id)
         hop = Hop(step, site, finding, request_id, request, is_call)
         hop.own_fields.update(own_fields or {})
         cause, origin, severity = hop.cause(self.vocab_size), hop.origin, Severity.FAULT
@@ -108,6 +108,14 @@ class Reporter:
         for event, fields in hop.records():
             _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
         return hop.verdict(cause, origin)
+
+    def _find(self, request_id: str) -> Request | None:
+        """The id is already repaired, so its verdict must not be lost for want of a description."""
+        try:
+            return self.find_request(request_id)
+        except Exception as error:
+            report_own_error("the look-up of a request", error)
+            return None
 
     def _chain(self, request_id: str, step: int, cause: Cause, origin: str) -> _Chain:
         chain = self._chains.pop(request_id, None) or _Chain(cause, origin, step)
