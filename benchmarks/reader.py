@@ -1,6 +1,6 @@
 """Time and peak memory of `tokensan explain` on large traces, in every output mode.
 
-    python benchmarks/reader.py [--records 1000000]
+    python benchmarks/reader.py [--records 1000000] [--shape chains]
 
 The baseline is a process that only passes each line of the same file to `json.loads`.
 """
@@ -29,7 +29,7 @@ CHAIN = (
     Event.OUTCOME,
 )
 # The events of one incident. One record to an incident is the worst case for the index.
-SHAPES = {"chains": CHAIN, "single hops": (Event.EMBEDDING,)}
+SHAPES = {"chains": CHAIN, "single-hops": (Event.EMBEDDING,)}
 STACK = [
     f"/usr/lib/python3/dist-packages/vllm/v1/worker/gpu_model_runner.py:{line} in execute_model"
     for line in range(3000, 3008)
@@ -77,14 +77,15 @@ def measure(*arguments: str) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000, help="of the larger traces")
-    largest = parser.parse_args().records
+    parser.add_argument("--shape", choices=SHAPES, help="default: each in turn")
+    options = parser.parse_args()
     print(f"{'trace':12}{'records':>10}  {'mode':11}{'wall s':>7}{'CPU s':>7}{'ratio':>7}{'MB':>6}")
-    for shape, events in SHAPES.items():
-        for count in (largest // 10, largest):
+    for shape in [options.shape] if options.shape else SHAPES:
+        for count in (options.records // 10, options.records):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "trace.jsonl")
                 with path.open("w") as file:
-                    file.writelines(lines(count, events))
+                    file.writelines(lines(count, SHAPES[shape]))
                 _, baseline, _ = measure("-c", BASELINE, str(path))
                 for flags in ((), ("--json",), ("--markdown",)):
                     wall, cpu, peak = measure("-m", "tokensan.cli", "explain", str(path), *flags)

@@ -29,6 +29,7 @@ class History:
     def __init__(self) -> None:
         self.runs: dict[str | None, Run] = {}
         self.started = 0  # runs whose start is in the trace, as it is not in a log
+        self.has_stops = False
         self.probes: dict[bytes, Record] = {}  # one for all ranks and runs that say the same
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
@@ -46,7 +47,7 @@ class History:
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:
-            stops = self._run(record).stops
+            stops, self.has_stops = self._run(record).stops, True
             if len(stops) < _REMEMBERED:
                 stops.append(Stop(seconds(record) or 0, record.get("reason"), record.get("error")))
         elif event in (Event.RUN_START, Event.PROBES):

@@ -18,6 +18,7 @@ _CALL_SECONDS = 5.0  # a stop any later has nothing to do with a call
 # Plain strings, since looking up an enum's member costs more than the comparison it serves.
 _REQUEST, _OUTCOME, _NOTICE = Event.REQUEST.value, Event.OUTCOME.value, Severity.NOTICE.value
 _UNKNOWN, _PAST_END = Cause.UNKNOWN.value, Outcome.PAST_END.value
+_BY_A_STOP = (Outcome.RAISED.value, Outcome.ENGINE_STOPPED.value)
 # With no outcome record, the gravest action decides.
 _OUTCOME_OF_ACTION = {
     Action.RAISED.value: Outcome.RAISED.value,
@@ -120,7 +121,7 @@ class _Case:
             request_id = first.get("engine_request_id")
         outcome = ending and ending.get("outcome")
         stop = None
-        if not of_notices and (not outcome or outcome in ("raised", "engine_stopped")):
+        if history.has_stops and not of_notices and (not outcome or outcome in _BY_A_STOP):
             stop = _fatal_stop(records, request_id is None, history)
         if of_notices and _outcome_of(self.hops) == Outcome.REQUEST_FAILED:
             outcome = _PAST_END  # steps that were in flight when the request failed

@@ -91,6 +91,7 @@ def read_records(
         for record in _read_file(file, tally):
             if mistyped := conform(record):
                 tally.mistyped.update(mistyped)
+            # Hashed as text, since Python gives -1 and -2 the same hash.
             identity = hash(codec.encode([*map(record.get, _IDENTITY)]))
             if identity in seen:
                 tally.duplicates += 1

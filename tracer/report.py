@@ -10,7 +10,7 @@ from tokensan.tracer.facts import Facts
 from tokensan.tracer.history import History
 from tokensan.tracer.incidents import Incident
 from tokensan.tracer.overview import Overview
-from tokensan.tracer.records import Event
+from tokensan.tracer.records import Event, Outcome
 from tokensan.tracer.text import printable
 
 _WIDTH = 100
@@ -97,6 +97,9 @@ def _about_the_call(facts: Facts) -> list[tuple[str, str]]:
 def _notice(example: Incident, count: int) -> str:
     site = f" at {printable(example.origin)}" if example.origin else ""
     more = f" (and {count - 1:,} more like it)" if count > 1 else ""
+    if example.outcome == Outcome.PAST_END and example.ending is None:
+        subject = narrative.subject(example)
+        return f"notice: {subject}: a step in flight met its fault again, to no effect{more}"
     return (
         f"notice: {narrative.subject(example)}: {narrative.what_happened(example)}{site} "
         f"[{printable(example.cause)}]; {narrative.ending(example)}{more}"

@@ -78,7 +78,7 @@ def _converted(value: object, kind: type) -> object:
 def seconds(record: Record) -> float | None:
     """The record's time, in seconds since the epoch."""
     try:
-        moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))
+        moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))  # for Python 3.10
         return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
     except (AttributeError, KeyError, ValueError, OverflowError):
         return None

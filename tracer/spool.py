@@ -84,7 +84,9 @@ class Spool:
             self._stack_bytes += len(encoded)
             number = self._stack_numbers[encoded] = len(self._stacks)
             self._stacks.append(stack)
-        return {**record, "stack": number}
+        lighter = record.copy()
+        lighter["stack"] = number
+        return lighter
 
     def _load(self, number: int) -> Record:
         start, end = self._offsets[number], self._offsets[number + 1]

@@ -110,6 +110,11 @@ def test_notices_are_findings_and_not_the_run_s_own_records():
     assert explain(records).stdout.endswith("no incident; 2 notices\n")
 
 
+def test_a_step_in_flight_is_not_told_as_a_second_fault():
+    text = explain([hop(), hop(step=2, severity="notice"), outcome()]).stdout
+    assert text.count("is outside") == 1 and "a step in flight met its fault again" in text
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_check_exits_1_for_faults_alone(mode):
     counted = record(Event.REPEATS, site="sampler_output", site_severity="fault", count=1)
