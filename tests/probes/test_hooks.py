@@ -1,0 +1,215 @@
+"""The hook API, its examples, and the rule that a user's code in it cannot stop an engine."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import wrapped
+from tests.support.bare_guard import configured
+from tests.support.forked import forked
+from tokensan import probes
+from tokensan.probes import InvalidTokenError, add_listener, check_ids, remove_listener
+from tokensan.tracer.incidents import assemble
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TOY = EXAMPLES / "toy_engine"
+V = 10
+
+
+def check(ids, **options):
+    return check_ids(torch.tensor(ids), V, site="my_site", **options)
+
+
+def test_every_public_name_is_there_and_documented():
+    pages = "".join(
+        (EXAMPLES.parent / "docs" / page).read_text()
+        for page in ("hooks.md", "adding-an-engine.md")
+    )
+    for name in probes.__all__:
+        assert getattr(probes, name).__name__ == name
+        assert name in pages
+    assert not hasattr(probes, "no_such_name")
+
+
+def test_clean_ids_come_back_as_they_are_and_write_nothing(tmp_path):
+    ids = torch.tensor([[0, V - 1]])
+    with configured(tmp_path):
+        checked = check_ids(ids, V, site="my_site", request_ids=["a"])
+    assert checked.ids is ids
+    assert (checked.failed, wrapped.stored(tmp_path)) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("policy", "row", "failed", "outcome"),
+    [
+        ("drop", [3, 0], ["b"], "request_failed"),
+        ("clamp", [3, V - 1], [], "clamped"),
+        ("trace", [3, 77], [], "observed"),
+    ],
+)
+def test_a_bad_id_is_its_own_requests_affair(tmp_path, policy, row, failed, outcome):
+    ids = torch.tensor([[1, 2], [3, 77]], dtype=torch.int32)
+    with configured(tmp_path, policy=policy):
+        checked = check_ids(ids, V, site="my_site", request_ids=["a", "b"])
+    assert (checked.ids.tolist(), checked.ids.dtype) == ([[1, 2], row], ids.dtype)
+    assert list(checked.failed) == failed
+    assert ids[1, 1] == 77
+    (incident,) = assemble(wrapped.stored(tmp_path))
+    found = (incident.request_id, incident.value, incident.origin, incident.outcome)
+    assert found == ("b", 77, "my_site", outcome)
+
+
+@pytest.mark.parametrize(("policy", "request_ids"), [("assert", ["a", "b"]), ("drop", None)])
+def test_it_raises_when_asked_to_or_when_there_is_no_request_to_fail(tmp_path, policy, request_ids):
+    with configured(tmp_path, policy=policy), pytest.raises(InvalidTokenError) as caught:
+        check([1, -1], request_ids=request_ids)
+    error = caught.value
+    assert (error.value, error.bound, error.site) == (-1, V, "my_site")
+    assert error.request_id == (request_ids and "b")
+    (hop,) = wrapped.stored(tmp_path, "my_site")
+    assert hop["caller"].startswith(__file__)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ids": [1]}, "not list"),
+        ({"ids": torch.ones(1)}, "not torch.float32"),
+        ({"bound": 0}, "bound must be 1 or more"),
+        ({"site": "my site"}, "letters, digits"),
+        ({"site": "run_end"}, "tokensan's own events"),
+        ({"request_ids": ["a", "b"]}, "2 request ids"),
+    ],
+)
+def test_misuse_is_named_even_if_the_ids_are_clean(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        check_ids(**{"ids": torch.tensor([1]), "bound": V, "site": "my_site", **change})
+
+
+def test_a_listener_can_neither_stop_the_check_nor_mislead_the_next(tmp_path):
+    heard = []
+
+    def broken(record):
+        record.clear()
+        raise KeyError
+
+    with configured(tmp_path, policy="clamp"):
+        for listener in (broken, heard.append):
+            add_listener(listener)
+        try:
+            assert check([V]).ids.tolist() == [V - 1]
+        finally:
+            for listener in (broken, heard.append):
+                remove_listener(listener)
+        check([V + 1])
+    assert [(record["event"], record["value"]) for record in heard] == [("my_site", V)]
+    (error,) = wrapped.stored(tmp_path, "probe_error")
+    assert (error["probe"], error["error"]) == ("the listener broken", "KeyError")
+
+
+def test_the_example_of_a_site_runs(tmp_path):
+    done = wrapped.finish(wrapped.wrapped([sys.executable, EXAMPLES / "own_site.py"]), tmp_path)
+    assert done.stdout.splitlines() == [
+        "alert: beta had id 100 at my_sampler",
+        "alpha gets token 17",
+        "beta fails",
+        "gamma gets token 42",
+    ]
+    assert "request beta" in done.stderr
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """Lays out the example as pip would install it; `toy(policy, sabotage)` runs it."""
+    section = '[project.entry-points."tokensan.adapters"]\n'
+    entries = (TOY / "pyproject.toml").read_text().partition(section)[2].partition("\n\n")[0]
+    metadata = tmp_path / "toy_engine-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "entry_points.txt").write_text("[tokensan.adapters]\n" + entries.replace('"', ""))
+    (tmp_path / "toy_engine.py").write_text((TOY / "toy_engine.py").read_text())
+
+    def run(policy=None, sabotage="", **variables):
+        (tmp_path / "toy_adapter.py").write_text((TOY / "toy_adapter.py").read_text() + sabotage)
+        return forked(serve, policy=policy, path=[str(tmp_path)], **variables)
+
+    return run
+
+
+def serve():
+    import toy_engine
+
+    engine = toy_engine.Engine()
+    plain, impossible = toy_engine.Job([1, 2]), toy_engine.Job([3], list(range(engine.vocab_size)))
+    engine.running.update(plain=plain, impossible=impossible)
+    while engine.running:
+        engine.step()
+    return plain.output, impossible.error
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with torch.random.fork_rng():
+        module = runpy.run_path(str(TOY / "toy_engine.py"))
+        engine, job = module["Engine"](), module["Job"]([1, 2])
+    engine.running["plain"] = job
+    while engine.running:
+        engine.step()
+    return job.output
+
+
+def test_unguarded_one_job_ends_the_example_engine(toy):
+    assert type(toy().error) is IndexError
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_the_example_adapter_fails_only_that_job(toy, alone, backend):
+    run = toy("drop", TOKENSAN_BACKEND=backend)
+    output, error = run.result
+    assert output == alone
+    assert "all_masked_logits" in error
+    (incident,) = assemble(run.records)
+    assert (incident.request_id, incident.outcome) == ("impossible", "request_failed")
+
+
+def test_the_example_adapter_follows_the_id_to_the_crash_under_trace(toy):
+    run = toy("trace")
+    assert type(run.error) is IndexError
+    (incident,) = assemble(run.records)
+    assert (incident.value, incident.outcome) == (32, "engine_stopped")
+    assert incident.hops[-1]["event"] == "embed_input_ids_out_of_range"
+
+
+BROKEN_PROBES = """
+def explode(call):
+    raise ZeroDivisionError
+PROBES.append(Probe("extra", "toy_engine", "Engine.forward", before=explode, after=explode))
+"""
+
+
+def test_an_error_in_an_adapters_probe_never_reaches_the_engine(toy, alone):
+    run = toy("drop", BROKEN_PROBES)
+    assert run.result[0] == alone
+    assert {record["error"] for record in run.events("probe_error")} == {"ZeroDivisionError"}
+
+
+BROKEN_LISTENER = "probes.add_listener(lambda record: 1 / 0)\n"
+BROKEN_LOOKUP = "Adapter.find_request = lambda self, name: 1 / 0\n"
+
+
+@pytest.mark.parametrize("sabotage", [BROKEN_LISTENER, BROKEN_LOOKUP])
+def test_a_fault_is_contained_though_the_code_that_describes_it_fails(toy, alone, sabotage):
+    run = toy("drop", sabotage)
+    output, error = run.result
+    assert (output, bool(error)) == (alone, True)
+    assert run.events("probe_error")
+
+
+@pytest.mark.parametrize("sabotage", ["1 / 0\n", "def attach_to(module): 1 / 0\n"])
+def test_an_adapter_that_cannot_attach_leaves_the_last_line_of_defence(toy, sabotage):
+    run = toy("clamp", sabotage)
+    assert len(run.result[0]) == 4
+    assert [record["probe"] for record in run.events("probe_error")] == ["toy_adapter:attach_to"]
+    assert {hop["event"] for hop in run.hops} == {"embed_input_ids_out_of_range"}
