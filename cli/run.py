@@ -16,7 +16,7 @@ from tokensan.tracer.settings import ON_OFF, OPTIONS, SettingsError, read_settin
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 # What the probes import besides torch, Triton and the standard library. All run as pure Python.
-LENT_LIBRARIES = ("structlog", "wrapt", "typing_extensions")
+LENT_LIBRARIES = ("structlog", "typing_extensions")
 
 
 def _setting_flags(function: Callable[..., Any]) -> Callable[..., Any]:

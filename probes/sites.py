@@ -67,6 +67,7 @@ class Verdict(NamedTuple):
         if self.value is None or 0 <= self.value < self.bound:
             what = "a token was sampled from a broken logits row"
         else:
-            what = f"token id {self.value} is outside [0, {self.bound})"
+            noun = "position" if self.cause is Cause.POSITION_OVERFLOW else "token id"
+            what = f"{noun} {self.value} is outside [0, {self.bound})"
         owner = "" if self.client_id is None else f" of request {self.client_id!r}"
         return f"{what} at {self.site}{owner} (cause {self.cause}, origin {self.origin})"

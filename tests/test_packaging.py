@@ -70,10 +70,10 @@ def test_an_install_works_outside_the_checkout(origin, source, wheel, tmp_path):
 
 def test_another_environment_is_guarded_and_keeps_its_own_packages(tmp_path):
     interpreter, site = empty_environment(tmp_path / "env")
-    install_adapter(site, "wrapt", f"{FAULTS}\ndef attach(module): fault(module.OWNER)")
-    (site / "wrapt.py").write_text("OWNER = 'theirs'")
+    install_adapter(site, "typing_extensions", f"{FAULTS}\ndef attach(module): fault(module.OWNER)")
+    (site / "typing_extensions.py").write_text("OWNER = 'theirs'")
     program = """
-        import importlib.util, sys, wrapt
+        import importlib.util, sys, typing_extensions
         print("structlog" in sys.modules, importlib.util.find_spec("click"))
     """
     result = finish(wrapped(python(program, executable=interpreter)), tmp_path)

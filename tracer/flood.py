@@ -96,7 +96,10 @@ class FloodGate:
         return incident
 
     def _echo(self, incident: _Incident, record: Record) -> bool:
-        """An incident shows its first hop and its outcome."""
+        """An incident shows its outcome and its first hop, but for a broken logits row, which has
+        no id: the hop that follows it at once has, and the same cause."""
+        if record["event"] == Event.LOGITS:
+            return False
         is_outcome = record["event"] == Event.OUTCOME
         if incident.echoed is not None:
             return incident.echoed and is_outcome
