@@ -5,22 +5,22 @@ engine has waited for that step's output anyway. The verdicts go to the schedule
 """
 
 import atexit
-import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tokensan.kernels.guard_board import SITES, Board, Finding
+from tokensan.kernels.guard_board import Board, Finding
 from tokensan.kernels.guard_interface import GuardKernels
 from tokensan.kernels.guard_torch import TorchKernels
 from tokensan.probes.errors import report_own_error
 from tokensan.probes.reporter import Reporter
-from tokensan.probes.sites import Request, Site, Table, Verdict
+from tokensan.probes.site_numbers import SiteNumbers
+from tokensan.probes.sites import Request, Site, Verdict
 from tokensan.probes.step import Step
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action, Event
@@ -28,23 +28,8 @@ from tokensan.tracer.settings import settings
 from tokensan.tracer.switch import current_policy
 from tokensan.tracer.writer import emit
 
-_DUMMY_BUFFER, _CALLS_BUFFER, _FIRST_STEP_BUFFER = range(3)
+_DUMMY_BUFFER, _CALLS_BUFFER, _UNATTENDED_BUFFER, _FIRST_STEP_BUFFER = range(4)
 _CALL_ROWS = 256
-_HOP_ORDER = [
-    Event.MODEL_INPUTS,
-    Event.EMBEDDING,
-    Event.ASYNC_OUTPUT,
-    Event.ASYNC_DRAFTS,
-    Event.RECOVERED,
-    Event.SAMPLER_OUTPUT,
-    Event.NEXT_TOKEN,
-]
-_DRAFTER_HOP_ORDER = [Event.NEXT_TOKEN, Event.ROTATION, Event.EMBEDDING, Event.DRAFT_OUTPUT]
-# Tables beyond the board's sites share one, and lose only their names.
-_OTHER_TABLES = [
-    Site(Event.EMBEDDING, "torch.embedding", table=Table(positional=positional))
-    for positional in (False, True)
-]
 # An unrepaired id is blamed for a crash this many steps later at most.
 _CRASH_STEPS = 4
 
@@ -63,19 +48,13 @@ class Guard:
         self.adapted = False
         self._rows = _CALL_ROWS
         self._devices: dict[torch.device, _Device] = {}
-        self._sites: list[Site] = []
-        self._site_numbers: dict[Site, int] = {}
+        self._sites = SiteNumbers()
         self._verdicts: list[Verdict] = []
         self._call_verdict: Verdict | None = None
         self.lock = threading.RLock()  # outputs may be collected on another thread
         self._steps_begun = 0
         self._last_unrepaired: int | None = None
-        policy = settings().policy
-        self._buffers: list[Step | None] = [
-            Step(self, buffer, policy, None) for buffer in range(_FIRST_STEP_BUFFER)
-        ]
-        for site in _OTHER_TABLES:
-            self._number(site)
+        self._buffers: list[Step | None] = [None] * _FIRST_STEP_BUFFER
 
     def adapt(
         self,
@@ -116,6 +95,12 @@ class Guard:
         """The standing step of warm-up, profile and capture runs, which no request owns."""
         return self._standing(_DUMMY_BUFFER, current_policy())
 
+    @property
+    def unattended(self) -> Step:
+        """The standing step of an engine's layer that runs outside any step or dummy run. With no
+        adapter to fail a request, a repair would only turn a crash into wrong text."""
+        return self._standing(_UNATTENDED_BUFFER, Policy.TRACE)
+
     def begin(self, number: int, policy: Policy, device: torch.device) -> Step:
         ring = len(self._buffers) - _FIRST_STEP_BUFFER
         buffer = _FIRST_STEP_BUFFER + self._steps_begun % ring
@@ -151,10 +136,11 @@ class Guard:
             for earlier in self._in_order():
                 if earlier.number is not None and earlier.number < number:
                     self._read(earlier)
-            self._read(self._buffers[_DUMMY_BUFFER])
+            for buffer in (_DUMMY_BUFFER, _UNATTENDED_BUFFER):
+                self._read(self._buffers[buffer])
             self._read(step, drafter=False)
             due = [verdict for verdict in self._verdicts if (verdict.step or 0) <= number]
-            self._verdicts = [verdict for verdict in self._verdicts if verdict not in due]
+            self._verdicts = [verdict for verdict in self._verdicts if (verdict.step or 0) > number]
         return due
 
     def collect_calls(self) -> Verdict | None:
@@ -188,7 +174,7 @@ class Guard:
             with torch.cuda.device(ids.device):  # Triton launches on the current device
                 return self.launch(step, check, site, ids, *args, **kw)
         kernels = self._kernels(step, ids.device)
-        arguments = (ids, *args) if site is None else (self._number(site), ids, *args)
+        arguments = (ids, *args) if site is None else (self._sites.number(site), ids, *args)
         try:
             result = getattr(kernels, check)(*arguments, **kw)
         except Exception as error:
@@ -217,14 +203,18 @@ class Guard:
         request_id: str | None = None,
         own_fields: dict[str, Any] | None = None,
     ) -> None:
-        with self.lock, _reporting():
-            is_call = step.buffer == _CALLS_BUFFER
-            verdict = self.reporter.report(
-                step, site, finding, request_id, own_fields, is_call=is_call
-            )
-            if is_call:
+        is_call = step.buffer in (_CALLS_BUFFER, _UNATTENDED_BUFFER)
+        with self.lock:
+            try:
+                verdict = self.reporter.report(
+                    step, site, finding, request_id, own_fields, is_call=is_call
+                )
+            except Exception as error:
+                report_own_error("the report of a finding", error)
+                return
+            if step.buffer == _CALLS_BUFFER:
                 self._call_verdict = self._call_verdict or verdict
-            elif verdict is not None:
+            elif verdict is not None and not is_call:
                 self._verdicts.append(verdict)
                 if verdict.action is Action.OBSERVED:
                     self._last_unrepaired = self._steps_begun
@@ -251,19 +241,6 @@ class Guard:
             state = self._devices[device] = _Device(_new_kernels(board, device))
         return state
 
-    def _number(self, site: Site) -> int:
-        number = self._site_numbers.get(site)
-        if number is None:
-            # A table has two sites, since a drafter may share it with the target.
-            sites = [site] if site.table is None else [site, site._replace(drafter=True)]
-            if site.table is not None and len(self._sites) >= SITES // 2:
-                return self._site_numbers[_OTHER_TABLES[site.table.positional]]
-            if len(self._sites) + len(sites) > SITES:
-                raise ValueError(f"the guard has room for {SITES} sites")
-            number = self._site_numbers[site] = len(self._sites)
-            self._sites += sites
-        return number
-
     def is_clean(self) -> bool:
         return all(state.kernels.board.is_clean() for state in tuple(self._devices.values()))
 
@@ -277,8 +254,7 @@ class Guard:
             for state in tuple(self._devices.values()):
                 board = state.kernels.board
                 numbers = board.dirty_sites(step.buffer)
-                for number in sorted(numbers, key=lambda number: _hop_order(self._sites[number])):
-                    site = self._sites[number]
+                for number, site in self._sites.in_hop_order(numbers):
                     if drafter or not site.drafter:
                         for finding in board.take(step.buffer, number):
                             self.report(step, site, finding)
@@ -312,16 +288,3 @@ def _new_kernels(board: Board, device: torch.device) -> GuardKernels:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _hop_order(site: Site) -> tuple[bool, int]:
-    order: list[Any] = _DRAFTER_HOP_ORDER if site.drafter else _HOP_ORDER
-    return site.drafter, order.index(site.event) if site.event in order else len(order)
-
-
-@contextlib.contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        report_own_error("the report of a finding", error)

@@ -66,7 +66,10 @@ def check_layer(ids: Tensor, bound: int, stored_rows: int, name: str, function: 
     try:
         guard = the_guard()
         site = _layer_site(stored_rows, name, function)
-        step = guard.step or guard.dummy
+        if not guard.adapted:
+            _observe(guard, site, ids, bound)
+            return ids
+        step = guard.step or guard.unattended
         if is_capturing(ids.device):
             return _capture(guard, step, site, ids, bound)
         return step.check_lookup(site, ids, bound)
@@ -102,6 +105,14 @@ def _check_call(guard: Guard, ids: Tensor, rows: int, table: Table) -> Tensor:
         finally:
             step.own_fields.pop(site, None)
     return safe
+
+
+def _observe(guard: Guard, site: Site, ids: Tensor, bound: int) -> None:
+    """No adapter fits this engine, so a repair would pass wrong text on with nobody to fail."""
+    warn_once("layer", "warning: no adapter fits this model runner; embeddings are only observed")
+    if not is_capturing(ids.device) and not in_range(ids, bound):
+        values = ids.reshape(-1).tolist()
+        guard.unattended.check_host_ids(site, None, values, bound, shape=ids.shape, dtype=ids.dtype)
 
 
 def _site_of(weight: Tensor | None) -> Site:

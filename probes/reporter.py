@@ -82,7 +82,8 @@ class Reporter:
             if site.event in _UNREAD_IF_DISCARDED and step.batch.is_discarded(finding.row):
                 return None
             request_id = _owner(step, finding)
-            if request_id is None and (finding.owned_rows or not step.batch.request_ids):
+            is_padding = step.number is None or 0 < finding.owned_rows <= finding.row
+            if request_id is None and is_padding:
                 self._notice_padding(step, site, finding)
                 return None
 

@@ -36,7 +36,7 @@ def put_verdicts(runner_output: Any, verdicts: list[Verdict]) -> None:
     runner_output.num_nans_in_logits = {**counts, _VERDICTS: verdicts}
 
 
-def take_verdicts(runner_output: Any) -> list[Verdict]:
+def take_verdicts(runner_output: Any) -> list[Verdict] | None:
     counts = runner_output.num_nans_in_logits
-    verdicts: list[Verdict] = counts.pop(_VERDICTS, []) if counts else []
+    verdicts: list[Verdict] | None = counts.pop(_VERDICTS, None) if counts else None
     return verdicts

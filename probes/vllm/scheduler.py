@@ -11,6 +11,7 @@ from tokensan.probes.vllm import messages
 from tokensan.probes.vllm.delivery import Delivery
 from tokensan.probes.vllm.other_ranks import OtherRanks
 from tokensan.probes.vllm.requests import client_id
+from tokensan.probes.vllm.sharers import Sharers
 from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.settings import settings
 from tokensan.tracer.switch import current_policy
@@ -19,6 +20,10 @@ from tokensan.tracer.writer import emit
 MODULE = "vllm.v1.core.sched.scheduler"
 _ATTRIBUTE = "tokensan_state"
 _REMEMBERED_REQUESTS = 4096
+_NO_ANSWER = (
+    "vLLM's worker does not answer, so no request is guarded: its runner is not one that tokensan "
+    "knows, or tokensan is not installed on its host"
+)
 
 
 class _State:
@@ -30,7 +35,9 @@ class _State:
             parallel.world_size > 1 and parallel.distributed_executor_backend != "external_launcher"
         )
         self.step = 0
+        self.awaits_answer = True
         self.ledger = Ledger()
+        self.sharers = Sharers()
         self.other_ranks = OtherRanks() if has_other_ranks else None
         tokenizer = getattr(scheduler.structured_output_manager, "tokenizer", None)
         size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
@@ -45,9 +52,13 @@ def start(call: Call) -> None:
     if type(scheduler).update_from_output is not stock.update_from_output:
         found.missing["request failure"] = f"{type(scheduler).__name__} overrides the function"
     if found.missing:
-        patching.announce("vLLM's scheduler", patching.Coverage([], found.missing, False))
+        _announce_gap(found.missing)
     else:
         setattr(scheduler, _ATTRIBUTE, _State(scheduler))
+
+
+def _announce_gap(missing: dict[str, str]) -> None:
+    patching.announce("vLLM's scheduler", patching.Coverage([], missing, can_repair=False))
 
 
 def stamp(call: Call) -> None:
@@ -74,12 +85,21 @@ def before_delivery(call: Call) -> None:
     stamp = messages.read_stamp(call["scheduler_output"])
     if state is None or stamp is None:
         return
-    verdicts = messages.take_verdicts(output)
+    answer = messages.take_verdicts(output)
+    if state.awaits_answer and output.req_ids:
+        state.awaits_answer = False
+        if answer is None:
+            _announce_gap({"model runner": _NO_ANSWER})
+    verdicts = answer or []
     if state.other_ranks is not None:
         verdicts += state.other_ranks.add_to(verdicts, stamp.step, state.ledger, scheduler)
     if verdicts or state.ledger.cases:
         call.memo = Delivery(scheduler)
-        state.ledger.before_delivery(verdicts, call.memo)
+        try:
+            state.sharers.recompute(verdicts, scheduler, state.step)
+        finally:  # whatever went wrong there, a repaired request must not go on
+            state.ledger.before_delivery(verdicts, call.memo)
+    state.sharers.hide_stale_rows(call["scheduler_output"], stamp.step)
     if state.tokenizer_size is not None and output.sampled_token_ids:
         _notice_ids_with_no_text(state, output, stamp.step)
 

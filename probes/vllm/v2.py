@@ -169,7 +169,9 @@ def inspect(runner: Any) -> tuple[list[Probe], list[str]]:
 
 SITES = [
     *step_probes(RUNNER, OUTPUTS, ("AsyncOutput", "AsyncPoolingOutput")),
-    Probe("model inputs", RUNNER, "GPUModelRunner.prepare_inputs", after=model_inputs),
+    Probe(
+        "model inputs", RUNNER, "GPUModelRunner.prepare_inputs", after=model_inputs, essential=True
+    ),
     Probe("logits", SAMPLER, "Sampler.apply_sampling_params", after=processed_logits),
     Probe("logits", SAMPLER, "Sampler.sample", after=logits_of_older_samplers),
     *(

@@ -52,6 +52,7 @@ class Worker:
         self._book = RequestBook(self.model)
         self._unstamped_steps = itertools.count(1)
         self._reports = False
+        self._has_answered = False
         self._relay: Relay | None = None
         self._returns_output = _returns_output()
         the_guard().adapt(
@@ -121,7 +122,9 @@ class Worker:
             for request_id, row in zip(output.req_ids, rows, strict=False):
                 step.check_host_ids(self._output_site, request_id, row, self.vocab_size)
             verdicts += guard.collect(step)
-        if verdicts and self._reports:
+        # The first output always says something, or the scheduler warns that nobody guards it.
+        if self._reports and (verdicts or not self._has_answered):
+            self._has_answered = True
             messages.put_verdicts(output, verdicts)
 
 
