@@ -12,6 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tokensan.probes import graph_ops, lookups
 from tokensan.probes.compile_cache import tag_compile_cache
+from tokensan.probes.errors import DeliberateStop, report_own_error
 from tokensan.probes.patching import Coverage, announce
 from tokensan.tracer.settings import settings
 
@@ -78,6 +79,16 @@ def is_readable(ids: Tensor) -> bool:
 
 def _checked(weight: Tensor, ids: Any) -> Any:
     """Safe ids, or `ids` itself: if they are clean, or if the call is PyTorch's to judge."""
+    try:
+        return _route(weight, ids)
+    except DeliberateStop:
+        raise
+    except Exception as error:
+        report_own_error(f"the probe at {lookups.FUNCTION}", error)
+        return ids
+
+
+def _route(weight: Tensor, ids: Any) -> Any:
     if not (isinstance(weight, Tensor) and isinstance(ids, Tensor)) or lookups.enclosing.checked:
         return ids
     if _exporting() or weight.dim() != 2 or weight.is_meta or not _fits(ids):

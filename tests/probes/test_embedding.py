@@ -130,15 +130,19 @@ class Functional(nn.Module):
         return functional.embedding(ids, self.codes)
 
 
-def sharded(ids):
+def sharded(ids, by_rows):
     from torch.distributed import init_process_group
     from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
-    table = DTensor.from_local(numbered(V).weight[V // 2 :], mesh, [Shard(0)])
-    return functional.embedding(DTensor.from_local(ids, mesh, [Replicate()]), table).full_tensor()
+    ids, rows = DTensor.from_local(ids, mesh, [Replicate()]), numbered(V).weight
+    if by_rows:
+        table = DTensor.from_local(rows[V // 2 :], mesh, [Shard(0)])
+        return functional.embedding(ids, table).full_tensor()
+    table = DTensor.from_local(rows, mesh, [Shard(1)])
+    return compiled(lambda: functional.embedding(ids, table), "aot_eager")().to_local()
 
 
 def compiled(model, backend):
@@ -158,7 +162,8 @@ WAYS = {
     "subclass": (lambda ids: numbered(V)(ids.as_subclass(Subclass)), "Embedding"),
     "function mode": (on_default_device, "Embedding"),
     "vmap": (lambda ids: torch.vmap(numbered(V))(ids[:, None]), "Embedding"),
-    "dtensor": (sharded, None),
+    "dtensor": (lambda ids: sharded(ids, by_rows=True), None),
+    "compiled dtensor": (lambda ids: sharded(ids, by_rows=False), None),
     "fx": (lambda ids: torch.fx.symbolic_trace(Functional())(ids), "Functional.codes"),
     "dynamo": (lambda ids: compiled(Model(), "eager")(ids), "body.wte"),
     "aot": (lambda ids: compiled(Model(), "aot_eager")(ids), "body.wte"),

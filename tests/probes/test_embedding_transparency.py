@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import wrapped
 from tests.support.forked import forked
@@ -120,6 +121,12 @@ PROGRAMS = {
         torch.export.export(table, (ids,), strict=True).run_decompositions().graph
     ),
     "compile and train": lambda table, ids: gradient(table, ids, aot(table)),
+    "compile and checkpoint": lambda table, ids: gradient(
+        table, ids, aot(lambda ids: checkpoint(table, ids, use_reentrant=False))
+    ),
+    "compile cond": lambda table, ids: aot(
+        lambda ids: torch.cond(ids.sum() > 0, lambda x: table(x), lambda x: -table(x), (ids,))
+    )(ids),
     "compile direct": lambda table, ids: aot(direct)(table.weight, ids),
     "compile computed table": lambda table, ids: aot(lambda w: direct(w * 2, ids))(table.weight),
     "compile vmap": lambda table, ids: aot(torch.vmap(lambda row: table(row)))(ids),
