@@ -57,7 +57,8 @@ def what_happened(incident: Incident) -> str:
     if not incident.hops:
         return "a fault whose hops are not in this trace"
     if facts.value is None:
-        if facts.hop(Event.LOGITS):
+        # A log has the cause and not the row's own record.
+        if facts.hop(Event.LOGITS) or incident.cause in (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS):
             return "a token was sampled from a broken logits row"
         return "a probe reported a fault and no id"
     value = printable(facts.value)

@@ -138,6 +138,10 @@ def test_nothing_is_claimed_without_its_evidence(records, claim):
     assert claim not in report(*records)
 
 
+def test_a_log_s_one_hop_still_tells_of_the_broken_row():
+    assert "sampled from a broken logits row" in report(hop(value=None, cause="nan_logits"))
+
+
 def test_a_cause_from_elsewhere_is_passed_on():
     assert "[stale_cache]" in report(hop(cause="stale_cache"))
 
