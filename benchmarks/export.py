@@ -18,6 +18,7 @@ FAULTS = 5
 NEVER_ENDS = python("""
     import sys
     from tokensan.tracer.writer import emit
+    emit("probes_attached", adapter="toy", attached=["sampler"])
     for name in map(str.strip, sys.stdin):
         emit("sampler_output", "fault", request_id=name, value=9, bound=9)
         print("served", name, flush=True)
@@ -31,6 +32,7 @@ def delays(protocol: str, program: list[str], folder: str) -> list[float]:
         Collector(protocol) as collector,
         running(wrapped(program), folder, **collector.variables) as server,
     ):
+        wait_until(lambda: collector.spans)  # the start-up span: a real server takes longer to load
         for number in range(FAULTS):
             ask(server, str(number))
             wait_until(lambda: len(collector.named("incident")) > len(found))
@@ -73,11 +75,12 @@ def stored(folder: str, largest: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000, help="of the larger traces")
+    parser.add_argument("--records", type=int, default=1_000_000, help="0 skips these")
     largest = parser.parse_args().records
     with tempfile.TemporaryDirectory() as folder:
         live(folder)
-        stored(folder, largest)
+        if largest:
+            stored(folder, largest)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
 """Writes spans in the JSON that Jaeger's upload page opens."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import sqlite3
 from collections.abc import Iterable
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tokensan.exporters.resources import resource_of
 from tokensan.exporters.spans import Span
 from tokensan.tracer import codec
 
-_TYPES = {str: "string", bool: "bool", int: "int64", float: "float64"}
-_EXACT_IN_JAVASCRIPT = 2**53
+_TYPES = {bool: "bool", int: "int64", float: "float64"}
+_EXACT_IN_JAVASCRIPT = 2**53  # the page would round a larger garbage id
 
 
 def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> int:
@@ -28,6 +29,7 @@ def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> int:
         return f"{span.trace_id:032x}", run, codec.encode(_span(span, f"p{run}"))
 
     with contextlib.closing(sqlite3.connect("")) as database:
+        database.execute("pragma page_size = 32768")  # a span is about two kilobytes
         database.execute("create table spans (trace, run, json)")
         total = database.executemany("insert into spans values (?, ?, ?)", map(row, spans)).rowcount
         database.execute("create index by_trace on spans (trace)")
@@ -40,8 +42,8 @@ def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> int:
             for _, run, encoded in group:
                 file.write(b"," * bool(used) + encoded)
                 used.add(run)
-            processes = {f"p{run}": _process(run_ids[run]) for run in sorted(used)}
-            file.write(b'],"processes":%s}' % codec.encode(processes))
+            processes = (b'"p%d":%s' % (run, _process(run_ids[run])) for run in sorted(used))
+            file.write(b'],"processes":{%s}}' % b",".join(processes))
         file.write(b"\n]}\n")
     return total
 
@@ -67,16 +69,17 @@ def _span(span: Span, process_id: str) -> dict[str, object]:
     }
 
 
-def _process(run_id: str | None) -> dict[str, object]:
+@functools.lru_cache(maxsize=256)
+def _process(run_id: str | None) -> bytes:
     attributes = dict(resource_of(run_id).attributes)
-    return {"serviceName": attributes.pop("service.name"), "tags": _tags(attributes.items())}
+    service = attributes.pop("service.name")
+    return codec.encode({"serviceName": service, "tags": _tags(attributes.items())})
 
 
-def _tags(tags: Iterable[tuple[str, object]]) -> list[dict[str, object]]:
-    typed: list[dict[str, object]] = []
-    for key, value in tags:
-        kind = _TYPES.get(type(value))
-        if kind is None or (isinstance(value, int) and abs(value) >= _EXACT_IN_JAVASCRIPT):
-            kind, value = "string", str(value)  # the page would round a garbage id
-        typed.append({"key": key, "type": kind, "value": value})
-    return typed
+def _tags(tags: Iterable[tuple[str, Any]]) -> list[dict[str, object]]:
+    return [
+        {"key": key, "type": kind, "value": value}
+        if (kind := _TYPES.get(type(value))) and abs(value) < _EXACT_IN_JAVASCRIPT
+        else {"key": key, "type": "string", "value": str(value)}
+        for key, value in tags
+    ]

@@ -4,11 +4,13 @@ Spans here are plain data, whichever way they leave. Every id is a digest of the
 supervisor, a sidecar and a later `tokensan export` all build the same trace.
 """
 
+import functools
 import hashlib
+import itertools
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokensan.tracer import codec
 from tokensan.tracer.diagnosis import diagnose
@@ -24,6 +26,7 @@ Tags = dict[str, str | int | float | bool]
 RUN_EVENTS = (Event.PROBES, Event.POLICY_SWITCH, Event.PROBE_ERROR, Event.ENGINE_STOPPED)
 MAX_TAG_LENGTH = 2048
 _MAX_TAGS = 64
+_NUMBERS = (int, float, bool)
 _REMEMBERED = 16384
 _LAST_MICROSECOND = 2**63 // 1000 - 1  # collectors count nanoseconds in 64 bits
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
@@ -172,18 +175,23 @@ def _trouble(record: Record) -> str | None:
     return None
 
 
-def _tags(fields: Iterable[tuple[str, object]], prefix: str = "tokensan.") -> Tags:
+def _tags(fields: Iterable[tuple[str, Any]], prefix: str = "tokensan.") -> Tags:
     """Only scalars, which every backend can search and none renders as anything but text."""
     tags: Tags = {}
     for name, value in fields:
         if value is None or name in _NOT_TAGS:
             continue
-        if len(tags) == _MAX_TAGS:
-            break
-        key = prefix + printable(name)
-        if isinstance(value, int | float) and -(2**63) <= value < 2**63:
-            tags[key] = value
+        kind = type(value)
+        if kind is list or kind is dict:
+            value, kind = codec.encode(value).decode(), str
+        if kind is str:
+            is_fit = len(value) <= MAX_TAG_LENGTH and value.isprintable()
         else:
-            text = codec.encode(value).decode() if isinstance(value, list | dict) else value
-            tags[key] = printable(text, MAX_TAG_LENGTH)
-    return tags
+            is_fit = kind in _NUMBERS and -(2**63) <= value < 2**63
+        tags[_key(prefix, name)] = value if is_fit else printable(value, MAX_TAG_LENGTH)
+    return tags if len(tags) <= _MAX_TAGS else dict(itertools.islice(tags.items(), _MAX_TAGS))
+
+
+@functools.lru_cache(maxsize=256)
+def _key(prefix: str, name: str) -> str:
+    return prefix + printable(name)

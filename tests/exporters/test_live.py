@@ -91,11 +91,9 @@ def test_a_bad_collector_costs_one_warning_and_loses_nothing(tmp_path, protocol)
 def test_console_spans_leave_standard_output_to_the_command(tmp_path):
     with running(SERVE, tmp_path, OTEL_TRACES_EXPORTER="console") as server:
         ask(server, "cmpl-1")
-        server.stdin.close()
-        said = server.stderr.readlines()
-        assert server.stdout.read() == ""
-    spans = [json.loads(line) for line in said if line.startswith('{"name"')]
-    assert [span["name"] for span in spans] == SPANS_OF_ONE_REQUEST
+        spans = (json.loads(line) for line in server.stderr if line.startswith('{"name"'))
+        assert [next(spans)["name"] for _ in SPANS_OF_ONE_REQUEST] == SPANS_OF_ONE_REQUEST
+        assert server.communicate(timeout=TIMEOUT)[0] == ""
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,12 @@ class Jaeger(contextlib.ExitStack):
         self.callback(self.process.kill)
         self._session = self.enter_context(requests.Session())
         self._session.trust_env = False
-        wait_until(lambda: self.process.poll() is not None or self._answers())
-        assert self.process.poll() is None, log.read_text()
+        try:
+            wait_until(lambda: self.process.poll() is not None or self._answers())
+            assert self.process.poll() is None, log.read_text()
+        except BaseException:
+            self.close()
+            raise
 
     def get(self, path, **query):
         response = self._session.get(f"{self.url}/api/{path}", params=query, timeout=TIMEOUT)
