@@ -25,7 +25,7 @@ def assert_failed_by_guard(sample):
 def assert_guard_is_sound(trace):
     """A clean result proves nothing if the probes were not there, or broke."""
     reports = trace.records("probes_attached")
-    assert any("vllm" in report["adapter"].lower() for report in reports), reports
+    assert any(report["adapter"].endswith(" runner") for report in reports), reports
     assert [report for report in reports if report["mode"] != "guard" or report["missing"]] == []
     assert trace.records("probe_error") == []
 
