@@ -36,8 +36,10 @@ def test_trace_records_the_advisory_chain_and_run_exits_70(tmp_path):
         assert server.exit_status() == 70
 
     (incident,) = server.trace.incidents()
-    hops = [(hop["event"], hop["value"]) for hop in incident["hops"]]
-    assert [hop for hop in hops if hop[0] in dict(CHAIN)] == CHAIN
+    # The next step was already queued, and follows the -1 into the target as the engine goes down.
+    step = incident["hops"][0]["step"]
+    hops = [(hop["event"], hop["value"]) for hop in incident["hops"] if hop["step"] == step]
+    assert hops == [("logits_row_broken", None), *CHAIN]
     assert faulty["request_id"] in incident["request_id"]
     assert (incident["value"], incident["origin"]) == (151936, "sample_recovered_tokens_return")
     assert (incident["cause"], incident["outcome"]) == ("all_masked_logits", "engine_stopped")
