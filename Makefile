@@ -77,3 +77,14 @@ demo: $(READY)
 
 bench-engine: $(READY)
 	$(BIN)/python -m benchmarks.engine_speed
+
+# Every known kind of fault, and a long mixed run: see docs/faults.md.
+.PHONY: faults soak
+SOAK_REQUESTS ?= 2000
+
+faults: $(READY)
+	$(PYTHON) -m tests.real_vllm.build 0.17.1 0.35.0
+	$(BIN)/python -m tests.faults
+
+soak: $(READY)
+	SOAK_REQUESTS=$(SOAK_REQUESTS) $(BIN)/pytest tests/soak -rP
