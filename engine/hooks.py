@@ -62,7 +62,10 @@ class Hooks:
         """All of the step has been launched, and may still be running."""
 
     def output_ready(self, number: int) -> None:
-        """The host has waited for that step's sampled rows. Its drafter may still be running."""
+        """The host has waited for that step's sampled rows. Its drafter may still be running.
+
+        Where the next step needs those rows, this comes at its start, before `async_output`.
+        """
 
     def before_delivery(self, scheduler: Scheduler) -> None:
         """The last moment for `scheduler.fail` and `scheduler.evict` to hold those rows back."""

@@ -89,8 +89,7 @@ class Runner:
         return step
 
     def collect(self, step: Launched) -> list[Result]:
-        sampled, top_logits = step.sampled.wait(), step.top_logits.wait()
-        self._hooks.output_ready(step.plan.number)
+        sampled, top_logits = self._wait_for_rows(step), step.top_logits.wait()
         results = []
         for index, row in enumerate(step.batch.rows):
             result = Result(row.end, top_logit=top_logits[step.batch.logit_spans[index].start])
@@ -105,6 +104,12 @@ class Runner:
             results.append(result)
         step.is_in_table = True
         return results
+
+    def _wait_for_rows(self, step: Launched) -> list[list[int]]:
+        rows = step.sampled.wait()
+        if not step.is_in_table:  # the first time
+            self._hooks.output_ready(step.plan.number)
+        return rows
 
     def _prepare_inputs(self, plan: Plan) -> Batch:
         for request_id in plan.released:
@@ -140,7 +145,7 @@ class Runner:
         return Row(sequence, start, start + work.num_tokens, drafts, work.samples, work.blocks)
 
     def _update_async_output_token_ids(self, step: Launched) -> None:
-        for row, sampled in zip(step.batch.rows, step.sampled.wait(), strict=True):
+        for row, sampled in zip(step.batch.rows, self._wait_for_rows(step), strict=True):
             if row.samples and row.request.id in self._sequences:
                 ids = sampled[: self._parts.count_async_output(sampled, self._vocab_size)]
                 fields = {

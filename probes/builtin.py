@@ -125,7 +125,7 @@ class Adapter:
 
     def output_ready(self, number: int) -> None:
         step = next(step for step, _ in reversed(self._steps) if step.number == number)
-        self._verdicts = self._guard.collect(step)
+        self._verdicts += self._guard.collect(step)
 
     def before_delivery(self, scheduler: Any) -> None:
         verdicts, self._verdicts = self._verdicts, []

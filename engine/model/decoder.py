@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tokensan.engine.errors import ConfigError
 from tokensan.engine.model.attention import Layout
 from tokensan.engine.model.checkpoint import Checkpoint
-from tokensan.engine.model.linear import Linear, linear
+from tokensan.engine.model.ops import Op, linear, rms_norm
 
 
 class _Weights:
@@ -24,10 +24,12 @@ class _Weights:
     def tensor(self, name: str) -> Tensor:
         return self._read(name).to(self.device, self.dtype)
 
-    def optional(self, name: str) -> Tensor | None:
-        return self.tensor(name) if name in self.checkpoint else None
+    def norm(self, name: str, *, optional: bool = False) -> Op:
+        if optional and f"{name}.weight" not in self.checkpoint:
+            return lambda x: x
+        return rms_norm(self.tensor(f"{name}.weight"), self.checkpoint.norm_epsilon)
 
-    def linear(self, *names: str) -> Linear:
+    def linear(self, *names: str) -> Op:
         """One product for several projections of the same input."""
         weight = torch.cat([self._read(f"{name}.weight") for name in names])
         has_bias = f"{names[0]}.bias" in self.checkpoint
@@ -43,38 +45,34 @@ class _Weights:
         return halves.transpose(1, 2).reshape(weight.shape)
 
 
-def _normalize(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    return x if weight is None else torch.rms_norm(x, weight.shape, weight, epsilon)
-
-
 class _Layer:
     def __init__(self, weights: _Weights, index: int, *, in_head: bool) -> None:
         shape = weights.checkpoint
         self.heads, self.kv_heads = shape.num_heads, shape.num_kv_heads
-        self.head_size, self.epsilon = shape.head_size, shape.norm_epsilon
+        self.head_size = shape.head_size
         layer = f"layers.{index}"
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        read = weights.optional if in_head else weights.tensor
-        self.attention_norm = read(f"{layer}.input_layernorm.weight")
+        self.attention_norm = weights.norm(f"{layer}.input_layernorm", optional=in_head)
         self.qkv = weights.linear(*(f"{attention}.{part}_proj" for part in "qkv"))
-        self.query_norm = weights.optional(f"{attention}.q_norm.weight")
-        self.key_norm = weights.optional(f"{attention}.k_norm.weight")
+        self.has_head_norms = f"{attention}.q_norm.weight" in shape
+        self.query_norm = weights.norm(f"{attention}.q_norm", optional=True)
+        self.key_norm = weights.norm(f"{attention}.k_norm", optional=True)
         self.out = weights.linear(f"{attention}.o_proj")
-        self.mlp_norm = weights.tensor(f"{layer}.post_attention_layernorm.weight")
+        self.mlp_norm = weights.norm(f"{layer}.post_attention_layernorm")
         self.gate_and_up = weights.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj")
         self.down = weights.linear(f"{mlp}.down_proj")
 
     def __call__(self, x: Tensor, turns: Tensor, layout: Layout, cache: Tensor) -> Tensor:
-        qkv = self.qkv(_normalize(x, self.attention_norm, self.epsilon))
+        qkv = self.qkv(self.attention_norm(x))
         qkv = qkv.view(x.shape[0], -1, self.head_size)
         queries, keys_and_values = qkv.split_with_sizes([self.heads, 2 * self.kv_heads], dim=1)
-        if self.query_norm is not None:
+        if self.has_head_norms:
             keys = keys_and_values[:, : self.kv_heads]
-            queries.copy_(_normalize(queries, self.query_norm, self.epsilon))
-            keys.copy_(_normalize(keys, self.key_norm, self.epsilon))
+            queries.copy_(self.query_norm(queries))
+            keys.copy_(self.key_norm(keys))
         _rotate(qkv[:, : self.heads + self.kv_heads], turns)
         x = self.out(layout.attend(queries, keys_and_values, cache)).add_(x)
-        gate, up = self.gate_and_up(_normalize(x, self.mlp_norm, self.epsilon)).chunk(2, dim=1)
+        gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, dim=1)
         return self.down(F.silu(gate).mul_(up)).add_(x)
 
 
@@ -112,19 +110,18 @@ class Decoder:
                 mininterval=1,
             )
         ]
+        self._norm = weights.norm("norm", optional=target is not None)
         self._table: Tensor
-        self._norm: Tensor | None
-        self._unembed: Linear
-        if target is None:
+        if target is None or "embed_tokens.weight" in checkpoint:
             self._table = weights.tensor("embed_tokens.weight")
-            self._norm = weights.tensor("norm.weight")
-            self._unembed = weights.linear("embed_tokens" if checkpoint.is_tied else "lm_head")
         else:
-            table = weights.optional("embed_tokens.weight")
-            self._table = target._table if table is None else table
-            self._norm = weights.optional("norm.weight")
-            has_own = "lm_head.weight" in checkpoint
-            self._unembed = weights.linear("lm_head") if has_own else target._unembed
+            self._table = target._table
+        self._unembed: Op
+        if target is None or "lm_head.weight" in checkpoint:
+            is_tied = checkpoint.is_tied and target is None
+            self._unembed = weights.linear("embed_tokens" if is_tied else "lm_head")
+        else:
+            self._unembed = target._unembed
 
     @property
     def bytes_per_slot(self) -> int:
@@ -146,7 +143,7 @@ class Decoder:
         turns = torch.complex(angles.cos(), angles.sin())
         for layer, layer_cache in zip(self._layers, cache, strict=True):
             x = layer(x, turns, layout, layer_cache)
-        return _normalize(x, self._norm, self.checkpoint.norm_epsilon)
+        return self._norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._unembed(hidden).float()
