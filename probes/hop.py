@@ -125,22 +125,26 @@ class Hop:
             )
         )
 
-    def records(self) -> list[tuple[str, dict[str, Any]]]:
+    def records(self, vocab_size: int) -> list[tuple[str, dict[str, Any]]]:
         finding, site = self.finding, self.site
         in_prompt = self.position is not None and self.position < 0
+        # Of an unfinished prefill's next token, too, the drafter is the only reader.
+        is_drafters = site.drafter or (site.event == Event.NEXT_TOKEN and self.stake is Stake.DRAFT)
         common = {
             "position": None if in_prompt else self.position,
             "bound": finding.bound,
             "action": self.action,
             "function": site.function,
-            "model_role": None if self.is_call else "drafter" if site.drafter else "target",
+            "model_role": None if self.is_call else "drafter" if is_drafters else "target",
         }
-        fields = {**common, "value": self.value, **self._ids_fields(), **self.own_fields}
+        fields = {**common, "value": self.value, **self._ids_fields(vocab_size), **self.own_fields}
         if self.action is Action.CLAMPED and self.origin != Event.LOGITS:
             fields["replacement"] = self.step.replacement(finding.value, finding.bound)
         if site.event == Event.MODEL_INPUTS:
             slot = "draft" if self.stake is Stake.DRAFT else "sampled"
             fields["slot"] = None if self.position is None else "prompt" if in_prompt else slot
+        elif site.event == Event.EMBEDDING and self.stake is Stake.DRAFT and not site.drafter:
+            fields["slot"] = "draft"
         if self.broken_logits is None:
             return [(site.event, fields)]
         return [
@@ -148,14 +152,20 @@ class Hop:
             (site.event, fields),
         ]
 
-    def _ids_fields(self) -> dict[str, Any]:
+    def _ids_fields(self, vocab_size: int) -> dict[str, Any]:
         finding, event, bound = self.finding, self.site.event, self.finding.bound
-        fields: dict[str, Any] = {
-            _IDS_FIELD.get(event, "input_ids"): [_shown(value, bound) for value in self.window]
-        }
+        # Past a drafter's smaller table lie ids that are valid for the target, and so users' text.
+        text_bound = max(bound, vocab_size) if self.site.drafter else bound
+
+        def shown(value: int) -> int | None:
+            return _shown(value, bound if value == finding.value else text_bound)
+
+        fields: dict[str, Any] = {_IDS_FIELD.get(event, "input_ids"): [*map(shown, self.window)]}
+        if event == Event.RECOVERED:  # its place in the row tells whether the request can go on
+            fields["sampled_token_ids"] = [*map(shown, finding.window)]
         if event == Event.NEXT_TOKEN:
             row = self.step.sampled.get(finding.row)
-            fields["sampled_token_ids_head"] = row and [_shown(each, bound) for each in row.window]
+            fields["sampled_token_ids_head"] = row and [*map(shown, row.window)]
         elif self.site.table is not None:
             fields.update(
                 rows=bound,
@@ -163,8 +173,8 @@ class Hop:
                 module=self.table.name,
                 shape=None,
                 dtype=None,
-                min=_shown(finding.low, bound),
-                max=_shown(finding.high, bound),
+                min=shown(finding.low),
+                max=shown(finding.high),
             )
         elif not self.is_input:
             fields["vocab_size"] = bound

@@ -106,7 +106,7 @@ class Reporter:
                 _describe(request, cause=cause, **hop.identity)
         else:
             hop.identity["call_id"] = f"{os.getpid()}-{next(self._calls)}"
-        for event, fields in hop.records():
+        for event, fields in hop.records(self.vocab_size):
             _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
         return hop.verdict(cause, origin)
 
@@ -135,7 +135,7 @@ class Reporter:
             self._noticed_padding.add(site)
             hop = Hop(step, site, finding, None, None, is_call=False)
             hop.action = Action.SUBSTITUTED if step.repair else Action.OBSERVED
-            for event, fields in hop.records():
+            for event, fields in hop.records(self.vocab_size):
                 _publish(emit(event, cause=Cause.UNKNOWN, padding=True, **hop.identity, **fields))
 
 

@@ -43,8 +43,9 @@ def _all_masked(facts: Facts) -> Diagnosis:
     *others, last = masks
     listed = f"{', '.join(others)} with {last}" if others else last
     if others and last.startswith("min_tokens="):
+        end = "a stop token" if "stop_token_ids" in facts.constraints else "the end of the text"
         step = (
-            "lower or remove min_tokens: it forbids the end of the text, which may be the only "
+            f"lower or remove min_tokens: it forbids {end}, which may be the only "
             f"token that {' and '.join(others)} still allow{'s' * (len(others) == 1)}"
         )
     elif others:
@@ -65,8 +66,9 @@ def _nan_logits(facts: Facts) -> Diagnosis:
     steps += [
         "if the same request always does this, suspect overflow: use bfloat16 or float32 in place "
         "of float16, and no quantized weights or KV cache",
-        "if unrelated requests do it, suspect a kernel or the device: try --enforce-eager and "
-        "another GPU. TOKENSAN_BREAKER stops a server that fails every request",
+        "if unrelated requests do it, suspect a kernel or the device: turn CUDA graphs off "
+        "(--enforce-eager) and try another GPU. TOKENSAN_BREAKER stops a server that fails "
+        "every request",
     ]
     return Diagnosis(f"the logits held {what}{facts.at_position}", steps)
 
@@ -93,12 +95,12 @@ def _placeholder_leak(facts: Facts) -> Diagnosis:
     if facts.witness["event"] == Event.NEXT_TOKEN:
         return Diagnosis(
             "the next token was read from a placeholder, not from a sampled token",
-            [no_async, "check that the length used to read it counts no token still in flight"],
+            ["check that the length used to read it counts no token still in flight", no_async],
         )
     if facts.is_only_a_draft:
         return Diagnosis(
             f"a draft slot still held its placeholder{facts.at_position}",
-            [no_async, "if the drafter pads with -1, replace it in the model's inputs only"],
+            ["if -1 is meant as no draft, replace it in the model's inputs only", no_async],
         )
     return Diagnosis(
         f"the placeholder for a token in flight was never filled{facts.at_position}", [no_async]
@@ -127,11 +129,13 @@ def _position_overflow(facts: Facts) -> Diagnosis:
 
 
 def _padded_vocab(facts: Facts) -> Diagnosis:
+    steps = ["cut or mask the logits at the vocabulary's size before sampling, in the drafter too"]
+    if facts.witness["event"] in (Event.RECOVERED, Event.SAMPLER_OUTPUT):
+        return Diagnosis("the logits are wider than the vocabulary, and their padding won", steps)
     stored = facts.witness.get("stored_rows")
     table = f"the {printable(stored)} stored rows" if isinstance(stored, int) else "the stored rows"
     return Diagnosis(
-        f"the id is in the padding of {table}, so using it yields junk and no crash",
-        ["cut or mask the logits at the vocabulary's size before sampling, in the drafter too"],
+        f"the id is in the padding of {table}, so using it yields junk and no crash", steps
     )
 
 
@@ -173,7 +177,10 @@ def _garbage_value(facts: Facts) -> Diagnosis:
 def _integer_wrap(facts: Facts) -> Diagnosis:
     return Diagnosis(
         "the value is off by a multiple of 2^32, and would pass for a valid id in 32 bits",
-        ["look for an offset computed in int32, or an int32 written into an int64 buffer"],
+        [
+            "look for an int32 written into an int64 buffer, an offset computed in int32, or a "
+            "key that packs a score above the id"
+        ],
     )
 
 

@@ -6,8 +6,8 @@ from tokensan.tracer.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import Cause, Event, Record
 from tokensan.tracer.text import printable
 
-# Settings that only ever shorten or end a request, and so cannot empty a row.
-_NOT_MASKS = ("stop",)
+# Settings that only end a request. It is min_tokens, named with its value, that masks stop ids.
+_NOT_MASKS = ("stop", "stop_token_ids", "min_tokens")
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
 _MAX_NAMES = 12
 _OF_LOGITS = (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS)
@@ -54,8 +54,8 @@ class Facts:
         min_tokens, position = self.number("min_tokens"), self.witness.get("position")
         # min_tokens masks the tokens that would end the request, and only until it is reached.
         if min_tokens and (position is None or position < min_tokens):
-            return [*(n for n in names if n != "min_tokens"), f"min_tokens={printable(min_tokens)}"]
-        return [name for name in names if name not in ("min_tokens", "stop_token_ids")]
+            names.append(f"min_tokens={printable(min_tokens)}")
+        return names
 
     @property
     def sampled_row(self) -> list[object]:
