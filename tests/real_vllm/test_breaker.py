@@ -1,0 +1,37 @@
+"""NaN in one request after another is a broken machine, which containment must not hide."""
+
+import pytest
+
+from tests.real_vllm import checks
+from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.traffic import bystander, planted
+
+LIMIT = 3
+BREAKER = {"TOKENSAN_BREAKER": str(LIMIT)}
+
+
+def assert_each_fails_alone(engine, value, count):
+    for sample in engine.run(*(planted("logits", value, at=1) for _ in range(count))):
+        checks.assert_failed_by_guard(sample)
+
+
+@pytest.mark.parametrize("runner", [V1_17, V2_35])
+def test_nan_in_enough_requests_stops_the_engine_and_masks_do_not_count(start, runner):
+    engine = start(runner, "drop", BREAKER)
+    assert_each_fails_alone(engine, "nan", LIMIT - 1)
+    assert_each_fails_alone(engine, "-inf", 2 * LIMIT)  # Any client can provoke these.
+
+    assert checks.symptom(engine, planted("logits", "nan")) == "EngineStopped"
+    assert [stop["reason"] for stop in engine.trace.records("engine_stopped")] == ["breaker"]
+
+
+def test_a_client_cannot_trip_it_by_overflowing_its_own_logits(start):
+    engine = start(V1_17, "drop", BREAKER)
+    for sample in engine.run(*(bystander(repetition_penalty=1e-40) for _ in range(2 * LIMIT))):
+        checks.assert_failed_by_guard(sample)
+    assert {each["cause"] for each in engine.trace.incidents()} == {"parameter_overflow"}
+    assert "which repetition_penalty=1e-40 can cause" in engine.trace.explain()
+
+
+def test_the_breaker_is_off_by_default(start):
+    assert_each_fails_alone(start(V1_17, "drop"), "nan", 2 * LIMIT)
