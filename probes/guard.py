@@ -133,15 +133,20 @@ class Guard:
             return []
         number = step.number or 0
         with self.lock:
+            self.report_up_to(step)
+            due = [verdict for verdict in self._verdicts if (verdict.step or 0) <= number]
+            self._verdicts = [verdict for verdict in self._verdicts if (verdict.step or 0) > number]
+        return due
+
+    def report_up_to(self, step: Step) -> None:
+        """Write the records that `collect` would, and keep the verdicts for it."""
+        with self.lock:
             for earlier in self._in_order():
-                if earlier.number is not None and earlier.number < number:
+                if earlier.number is not None and earlier.number < (step.number or 0):
                     self._read(earlier)
             for buffer in (_DUMMY_BUFFER, _UNATTENDED_BUFFER):
                 self._read(self._buffers[buffer])
             self._read(step, drafter=False)
-            due = [verdict for verdict in self._verdicts if (verdict.step or 0) <= number]
-            self._verdicts = [verdict for verdict in self._verdicts if (verdict.step or 0) > number]
-        return due
 
     def collect_calls(self) -> Verdict | None:
         """The first verdict on the checks of `calls` since this was last asked.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from tokensan.kernels.guard_board import Finding, Health, window_start
+from tokensan.probes.errors import report_own_error
 from tokensan.probes.sites import Request, Site, Table, Verdict
 from tokensan.tracer.causes import Evidence, classify
 from tokensan.tracer.policies import Stake, decide
@@ -70,6 +72,14 @@ class Hop:
         is_valid = 0 <= finding.value < finding.bound
         self.origin = Event.LOGITS if is_valid else self.site.event
 
+    @functools.cached_property
+    def details(self) -> dict[str, Any]:
+        try:
+            return self.request.details() if self.request else {}
+        except Exception as error:  # the verdict must not be lost with them
+            report_own_error("the description of a request", error)
+            return {}
+
     def _stake(self) -> Stake:
         finding = self.finding
         if self.is_call:
@@ -115,6 +125,7 @@ class Hop:
                 bound=finding.bound,
                 logits=self.broken_logits and self.broken_logits[0],
                 healthy_logits=finding.health == Health.HEALTHY,
+                parameters=self.details.get("parameters", {}) if self.broken_logits else {},
                 sampled=self.is_sampled,
                 in_engine=not self.is_call,
                 positional=self.table.positional,

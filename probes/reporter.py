@@ -103,7 +103,7 @@ class Reporter:
                 severity = Severity.NOTICE  # a step that was already in flight
             chain.failed |= hop.action is Action.FAILED
             if is_first and request is not None:
-                _describe(request, cause=cause, **hop.identity)
+                _describe(request, dict(hop.details), cause=cause, **hop.identity)
         else:
             hop.identity["call_id"] = f"{os.getpid()}-{next(self._calls)}"
         for event, fields in hop.records(self.vocab_size):
@@ -146,12 +146,7 @@ def _owner(step: Step, finding: Finding) -> str | None:
     return request_ids[0] if len(request_ids) == 1 and not finding.owned_rows else None
 
 
-def _describe(request: Request, **identity: Any) -> None:
-    try:
-        details = request.details()
-    except Exception as error:
-        report_own_error("the description of a request", error)
-        details = {}
+def _describe(request: Request, details: dict[str, Any], **identity: Any) -> None:
     details.update(prompt_length=request.prompt_length, prompt_token_ids=list(request.prompt))
     if not settings().record_ids:
         details.update(prompt_token_ids=None, constraint_values=None)

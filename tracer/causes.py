@@ -1,11 +1,18 @@
 """Names a bad id's cause from what was seen at its site, and claims no more than that."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tokensan.tracer.records import Cause
 
 # Sentinels (-1, -100) and ids of added tokens lie this close to the vocabulary; stray bits do not.
 _NEAR = 4096
+
+
+# Logits are multiplied or divided by these. Within this factor of 1, neither can overflow one.
+_SCALES = ("repetition_penalty", "temperature")
+_SAFE_FACTOR = 1e6
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,7 @@ class Evidence:
     bound: int
     logits: Cause | None = None  # what was wrong with the row it was sampled from
     healthy_logits: bool = False
+    parameters: Mapping[str, object] = field(default_factory=dict)  # of the request's sampling
     sampled: bool = False  # seen at the sampler's output
     in_engine: bool = False  # where -1 is the placeholder for a token still in flight
     positional: bool = False
@@ -25,6 +33,8 @@ class Evidence:
 
 def classify(seen: Evidence) -> Cause:
     value, bound = seen.value, seen.bound
+    if seen.logits is Cause.NAN_LOGITS and extreme_parameters(seen.parameters):
+        return Cause.PARAMETER_OVERFLOW  # a client can do this, so it must page nobody
     if seen.logits is not None:
         return seen.logits
     if seen.positional:
@@ -42,3 +52,16 @@ def classify(seen: Evidence) -> Cause:
     if seen.sampled:
         return Cause.SAMPLER_OUT_OF_RANGE if seen.healthy_logits else Cause.UNKNOWN
     return Cause.PLACEHOLDER_LEAK if value == -1 and seen.in_engine else Cause.UNKNOWN
+
+
+def extreme_parameters(parameters: Mapping[str, object]) -> list[str]:
+    """The names of those that can turn a sound logit into NaN or +inf."""
+    return [name for name, value in parameters.items() if _is_extreme(name, value)]
+
+
+def _is_extreme(name: str, value: object) -> bool:
+    if isinstance(value, float) and not math.isfinite(value):
+        return True
+    if name in _SCALES and isinstance(value, int | float) and value != 0:
+        return not 1 / _SAFE_FACTOR <= abs(value) <= _SAFE_FACTOR
+    return value in ("nan", "inf", "-inf")  # as a trace spells them

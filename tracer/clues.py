@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tokensan.tracer.facts import Facts
 from tokensan.tracer.incidents import Incident
-from tokensan.tracer.records import Action, Cause, Event
+from tokensan.tracer.records import OF_LOGITS, Action, Event
 from tokensan.tracer.text import printable
 
 # The magnitudes of probabilities, logits and activations. Small integers read as far less.
@@ -42,7 +42,7 @@ def _as_float32(bits: int) -> str | None:
 
 def _of_the_row(facts: Facts) -> Iterator[str]:
     incident = facts.incident
-    from_broken_row = incident.cause in (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS)
+    from_broken_row = incident.cause in OF_LOGITS
     if from_broken_row and incident.origin in _SAMPLER and facts.value == facts.bound:
         known = " (PYSEC-2026-3542)" if incident.origin == Event.RECOVERED else ""
         yield f"a sampler with no valid probability can return the vocabulary's size{known}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tokensan.tracer.causes import extreme_parameters
 from tokensan.tracer.facts import Facts
 from tokensan.tracer.incidents import Incident
 from tokensan.tracer.records import Cause, Event
@@ -71,6 +72,16 @@ def _nan_logits(facts: Facts) -> Diagnosis:
         "every request",
     ]
     return Diagnosis(f"the logits held {what}{facts.at_position}", steps)
+
+
+def _parameter_overflow(facts: Facts) -> Diagnosis:
+    names = extreme_parameters(facts.parameters)
+    given = " and ".join(printable(f"{name}={facts.parameters[name]}") for name in names)
+    culprit = given or "an extreme sampling parameter"
+    return Diagnosis(
+        f"the logits held NaN or +inf{facts.at_position}, which {culprit} can cause",
+        ["send the request with an ordinary value; only if it fails again is the server at fault"],
+    )
 
 
 def _sampler_out_of_range(facts: Facts) -> Diagnosis:
@@ -246,6 +257,7 @@ def _named_elsewhere(facts: Facts) -> Diagnosis:
 _BY_CAUSE: dict[str, Callable[[Facts], Diagnosis]] = {
     Cause.ALL_MASKED_LOGITS: _all_masked,
     Cause.NAN_LOGITS: _nan_logits,
+    Cause.PARAMETER_OVERFLOW: _parameter_overflow,
     Cause.SAMPLER_OUT_OF_RANGE: _sampler_out_of_range,
     Cause.PLACEHOLDER_LEAK: _placeholder_leak,
     Cause.POSITION_OVERFLOW: _position_overflow,

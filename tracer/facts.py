@@ -3,14 +3,13 @@
 import re
 
 from tokensan.tracer.incidents import Incident, is_out_of_range
-from tokensan.tracer.records import Cause, Event, Record
+from tokensan.tracer.records import OF_LOGITS, Event, Record
 from tokensan.tracer.text import printable
 
 # Settings that only end a request. It is min_tokens, named with its value, that masks stop ids.
 _NOT_MASKS = ("stop", "stop_token_ids", "min_tokens")
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
 _MAX_NAMES = 12
-_OF_LOGITS = (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS)
 
 
 class Facts:
@@ -25,7 +24,7 @@ class Facts:
         self.witness = next(
             (hop for hop in incident.hops if hop.get("cause") == incident.cause), self.first
         )
-        if self.witness.get("value") is None and incident.cause not in _OF_LOGITS:
+        if self.witness.get("value") is None and incident.cause not in OF_LOGITS:
             self.witness = self.first
         self.value: int | None = incident.value
         self.bound: int | None = self.first.get("bound")

@@ -6,7 +6,7 @@ from tokensan.tracer.facts import Facts
 from tokensan.tracer.history import Stop
 from tokensan.tracer.incidents import Incident, is_out_of_range
 from tokensan.tracer.policies import Policy
-from tokensan.tracer.records import Action, Cause, Event, Outcome, Record
+from tokensan.tracer.records import OF_LOGITS, Action, Cause, Event, Outcome, Record
 from tokensan.tracer.text import counted, printable
 
 _MAX_CHAIN_LINES = 12
@@ -58,7 +58,7 @@ def what_happened(incident: Incident) -> str:
         return "a fault whose hops are not in this trace"
     if facts.value is None:
         # A log has the cause and not the row's own record.
-        if facts.hop(Event.LOGITS) or incident.cause in (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS):
+        if facts.hop(Event.LOGITS) or incident.cause in OF_LOGITS:
             return "a token was sampled from a broken logits row"
         return "a probe reported a fault and no id"
     value = printable(facts.value)

@@ -98,6 +98,7 @@ ABOUT_THE_RUN = frozenset(
 class Cause(Name):
     ALL_MASKED_LOGITS = "all_masked_logits"
     NAN_LOGITS = "nan_logits"  # a NaN or +inf logit
+    PARAMETER_OVERFLOW = "parameter_overflow"  # the same, where the request's own numbers can do it
     SAMPLER_OUT_OF_RANGE = "sampler_out_of_range"  # a bad id from a row seen to be healthy
     PLACEHOLDER_LEAK = "placeholder_leak"
     POSITION_OVERFLOW = "position_overflow"
@@ -109,6 +110,9 @@ class Cause(Name):
     INTEGER_WRAP = "integer_wrap"  # would read as a valid id once narrowed to 32 bits
     CALLER_SUPPLIED = "caller_supplied"
     UNKNOWN = "unknown"
+
+
+OF_LOGITS = (Cause.ALL_MASKED_LOGITS, Cause.NAN_LOGITS, Cause.PARAMETER_OVERFLOW)
 
 
 class Action(Name):

@@ -6,6 +6,7 @@ Both are checked before they write, so a fork that also writes its token table i
 from typing import Any
 
 from tokensan.kernels.guard_board import PLACEHOLDER
+from tokensan.probes.guard import the_guard
 from tokensan.probes.patching import Call
 from tokensan.probes.sites import Site
 from tokensan.probes.step import Step
@@ -38,6 +39,8 @@ def output_ids(call: Call, worker: Worker, step: Step) -> None:
         count = (*ids, PLACEHOLDER).index(PLACEHOLDER, 1)
         live = ids[:count]
         if min(live) < 0 or max(live) >= worker.vocab_size:
+            if worker.previous_step is not None:  # so that the chain begins where the id was born
+                the_guard().report_up_to(worker.previous_step)
             fields = _history_fields(batch, index, histories[index])
             step.check_host_ids(
                 OUTPUT_IDS, request_id, live, worker.vocab_size, padding=ids[count:],

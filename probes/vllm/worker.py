@@ -39,6 +39,7 @@ class Worker:
         self.device = torch.empty(0, device=runner.device).device
         self.is_async = bool(config.scheduler_config.async_scheduling)
         self.step: Step | None = None
+        self.previous_step: Step | None = None
         # The rest lasts for one step.
         self.scheduler_output: Any = None
         self.exempt: torch.Tensor | None = None
@@ -68,6 +69,7 @@ class Worker:
 
     def begin(self, scheduler_output: Any) -> None:
         guard = the_guard()
+        self.previous_step = self.step or self.previous_step
         self.step = self.exempt = None
         stamp = messages.read_stamp(scheduler_output)
         scheduled = scheduler_output.num_scheduled_tokens

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.real_vllm import checks
-from tests.real_vllm.checkpoints import ASYNC_PATH_VOCAB
+from tests.real_vllm.checkpoints import ASYNC_PATH_VOCAB, SMALL_VOCAB
 from tests.real_vllm.rig import V1_17, V1_24
 from tests.real_vllm.traffic import bystander, planted
 
@@ -66,3 +66,11 @@ class TestAsyncWrite:
                 action == {"drop": "substituted", "clamp": "clamped", "trace": "observed"}[policy]
             )
             assert (sample.finish_reason, len(sample.token_ids)) == ("length", faulty["max_tokens"])
+
+
+def test_on_the_device_path_the_chain_still_begins_at_the_sampler(start):
+    """The write is checked on the host, a step later but before that step's output is read."""
+    engine = start(V1_17, "trace", {"TOKENSAN_BACKEND": "triton"}, drafter="eagle")
+    faulty = planted("sampled", SMALL_VOCAB, at=2, presence_penalty=0.1)
+    checks.symptom(engine, faulty)
+    assert checks.only_incident(engine.trace, faulty)["origin"] == "sampler_output"

@@ -4,12 +4,19 @@ from tokensan.tracer.causes import Evidence, classify
 from tokensan.tracer.records import Cause
 
 
+def nan_with(**parameters):
+    return {"logits": Cause.NAN_LOGITS, "parameters": parameters}
+
+
 @pytest.mark.parametrize("bound", [10, 32000, 248320])
 @pytest.mark.parametrize(
     ("value", "seen", "cause"),
     [
         ("bound", {"logits": Cause.NAN_LOGITS, "sampled": True}, "nan_logits"),
         ("bound", {"sampled": True, "healthy_logits": True}, "sampler_out_of_range"),
+        ("bound", nan_with(repetition_penalty=1e-40), "parameter_overflow"),
+        ("bound", nan_with(presence_penalty=float("nan")), "parameter_overflow"),
+        ("bound", nan_with(temperature=0, repetition_penalty=1.3, seed=2**62), "nan_logits"),
         ("bound", {"sampled": True}, "unknown"),
         ("bound", {"positional": True}, "position_overflow"),
         ("bound", {"stored_rows": 10**6}, "padded_vocab"),
