@@ -37,7 +37,11 @@ def build_app(driver: Driver) -> FastAPI:
         if driver.death is not None:
             raise driver.death
         pool = engine.scheduler.pool
-        return {"requests": driver.num_requests, "blocks_in_use": pool.num_blocks - pool.num_free}
+        return {
+            "requests": driver.num_requests,
+            "blocks_in_use": pool.num_blocks - pool.num_free,
+            "preemptions": engine.scheduler.num_preemptions,
+        }
 
     @app.get("/v1/models")
     async def models() -> Json:

@@ -92,5 +92,5 @@ def test_the_demo_shows_the_crash_its_chain_and_its_containment(tmp_path, monkey
         (lookup,) = stored(traced, "embed_input_ids_out_of_range")
         assert (lookup["request_id"], lookup["value"]) == ("cmpl-faulty", bad_id)
         probe = json.loads((dropped / "post_crash_probe.json").read_text())
-        assert probe["health"] == {"requests": 0, "blocks_in_use": 0}
+        assert probe["health"] == {"requests": 0, "blocks_in_use": 0, "preemptions": 0}
     assert "token id 1000 is outside the vocabulary" in result.output

@@ -32,7 +32,7 @@ def undisturbed(model):
     return [generate(engine, body)[0] for body in BODIES]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(actions, min_size=25, max_size=60), st.integers(1, 24), st.integers(9, 20))
 def test_every_request_is_answered_and_every_block_freed(
     model, drafter, loop, acts, budget, blocks

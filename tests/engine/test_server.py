@@ -13,11 +13,14 @@ from smg_grpc_proto import vllm_engine_pb2_grpc as service
 from tests.support.engine import BYSTANDER, TRIGGER, generate, new_engine, server
 from tests.support.wrapped import wait_until
 
+# The client marks plain completions as deprecated; vLLM and this engine serve them.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 24}
 CHAT = [{"role": "user", "content": "Hello"}]
 LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
 SEQUENCES, QUEUED = 2, 30
-IDLE = {"requests": 0, "blocks_in_use": 0}
+IDLE = {"requests": 0, "blocks_in_use": 0, "preemptions": 0}
 
 
 @pytest.fixture(scope="module")
