@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tokensan.probes import graph_ops, lookups
 from tokensan.probes.compile_cache import tag_compile_cache
-from tokensan.probes.errors import DeliberateStop, report_own_error
+from tokensan.probes.errors import DeliberateStop
 from tokensan.probes.patching import Coverage, announce
 from tokensan.tracer.settings import settings
 
@@ -51,7 +51,7 @@ def embedding(
     if has_torch_function_variadic(weight, indices):
         # Overrides compare the function that they are given with `torch.embedding`.
         arguments = (weight, indices, padding_idx, scale_grad_by_freq, sparse)
-        return handle_torch_function(embedding, arguments[:2], *arguments)  # type: ignore[no-any-return]
+        return handle_torch_function(embedding, arguments[:2], *arguments)
     if type(indices) is Tensor and indices.is_cpu and settings().backend != "triton":
         try:  # The CPU kernel checks the range itself, so a clean call needs no second look.
             return _embedding(weight, indices, padding_idx, scale_grad_by_freq, sparse)
@@ -84,7 +84,7 @@ def _checked(weight: Tensor, ids: Any) -> Any:
     except DeliberateStop:
         raise
     except Exception as error:
-        report_own_error(f"the probe at {lookups.FUNCTION}", error)
+        lookups.skip_after(error)
         return ids
 
 
@@ -127,7 +127,7 @@ def _fits(ids: Tensor) -> bool:
 
 def _exporting() -> bool:
     """What is exported or traced must run where tokensan is not installed."""
-    return torch.jit.is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
+    return torch._C._is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def _inside_checking_layer() -> bool:

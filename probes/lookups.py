@@ -12,12 +12,13 @@ from torch import Tensor
 
 from tokensan.kernels.guard_torch import in_range
 from tokensan.probes import tables
-from tokensan.probes.errors import DeliberateStop, report_own_error
+from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
 from tokensan.probes.guard import Guard, is_capturing, the_guard
 from tokensan.probes.ledger import error_for
 from tokensan.probes.sites import Site, Table
 from tokensan.probes.step import Step
 from tokensan.tracer.records import Action, Event
+from tokensan.tracer.settings import settings
 from tokensan.tracer.writer import warn_once
 
 FUNCTION = "torch.embedding"
@@ -57,12 +58,12 @@ def check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
     except DeliberateStop:
         raise
     except Exception as error:
-        report_own_error(f"the probe at {FUNCTION}", error)
+        skip_after(error)
         return ids
 
 
 def check_layer(ids: Tensor, bound: int, stored_rows: int, name: str, function: str) -> Tensor:
-    """Like `check_table`, for an engine's own embedding layer. It never raises."""
+    """Like `check_table`, for an engine's own embedding layer. No bad id makes it raise."""
     try:
         guard = the_guard()
         site = _layer_site(stored_rows, name, function)
@@ -74,8 +75,15 @@ def check_layer(ids: Tensor, bound: int, stored_rows: int, name: str, function: 
             return _capture(guard, step, site, ids, bound)
         return step.check_lookup(site, ids, bound)
     except Exception as error:
-        report_own_error(f"the probe at {function}", error)
+        skip_after(error, function)
         return ids
+
+
+def skip_after(error: Exception, function: str = FUNCTION) -> None:
+    """The probe's own error costs its check, and stops the program only in strict mode."""
+    report_own_error(f"the probe at {function}", error)
+    if settings().strict:
+        raise stop_engine("strict", f"the probe at {function} failed") from error
 
 
 def settle_calls(guard: Guard, device: torch.device | None = None, where: str = "") -> None:

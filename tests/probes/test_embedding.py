@@ -250,3 +250,9 @@ def test_an_error_in_the_probe_is_reported_and_leaves_the_call_to_pytorch():
     run = forked(with_a_broken_probe, policy="drop")
     assert type(run.error) is IndexError
     assert [record["error"] for record in run.events(Event.PROBE_ERROR)] == ["TypeError"]
+
+
+def test_in_strict_mode_an_error_in_the_probe_stops_the_program():
+    run = forked(with_a_broken_probe, policy="drop", TOKENSAN_STRICT=1)
+    assert type(run.error).__name__ == "EngineStopped"
+    assert [record["reason"] for record in run.events(Event.ENGINE_STOPPED)] == ["strict"]

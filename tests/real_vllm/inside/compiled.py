@@ -1,0 +1,87 @@
+"""Runs in a rig: vLLM's embedding layer under vLLM's own compiler, caches included."""
+
+import contextlib
+import os
+import sys
+
+import torch
+from vllm import envs
+from vllm.compilation.backends import CompilerManager
+from vllm.compilation.counter import compilation_counter
+from vllm.compilation.decorators import support_torch_compile
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+VOCAB = 1000  # stored as 1024 rows
+POSITIONS = 4
+
+
+@support_torch_compile
+class RowNumbers(torch.nn.Module):
+    """Embeds each id as its own number, so that the output shows which row was read."""
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__()
+        self.embed_tokens = VocabParallelEmbedding(VOCAB, 1, params_dtype=torch.float32)
+        self.embed_tokens.weight.data[:, 0] = torch.arange(len(self.embed_tokens.weight))
+        self.wpe = torch.nn.Embedding.from_pretrained(torch.zeros(POSITIONS, 1))  # as GPT-2 has
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.embed_tokens(input_ids) + self.wpe(torch.arange(input_ids.shape[0]))
+
+
+def embed(llm, ids, environment, cache_dir="", kept_apart=True):
+    """Compiles on clean ids, or loads what was compiled, then looks up `ids`."""
+    os.environ.pop("TORCHDYNAMO_DISABLE")
+    os.environ.update(environment)
+    torch._dynamo.config.disable = False
+    # Probing the CPU and precompiling headers are slow. As defaults, these reach every thread.
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    for name, value in quick.items():
+        torch._inductor.config._config[name].default = value
+    FixFunctionalizationPass.__call__ = lambda self, graph: None  # It names CUDA kernels.
+    envs.disable_envs_cache()
+    if not kept_apart:
+        del envs.environment_variables["TOKENSAN_GRAPHS"]
+        CompilerManager.initialize_cache = CompilerManager.initialize_cache.__wrapped__
+    compilation = CompilationConfig(
+        mode=CompilationMode.VLLM_COMPILE,
+        backend="inductor",
+        cudagraph_mode="NONE",
+        compile_sizes=[],
+        cache_dir=cache_dir,
+    )
+    config = VllmConfig(compilation_config=compilation)
+    with set_current_vllm_config(config), set_forward_context(None, config), torch.no_grad():
+        model = RowNumbers(vllm_config=config)
+        model(torch.tensor([1, 2, 3, 4], dtype=torch.int32))
+        with _as_in_a_warm_up(), torch.profiler.profile() as profile:
+            rows = model(torch.tensor(ids, dtype=torch.int32))
+        try:
+            model(torch.ones(POSITIONS + 1, dtype=torch.int32))
+        except (IndexError, RuntimeError) as error:
+            names_wpe = "table wpe" in str(error)
+    if envs.VLLM_USE_AOT_COMPILE:
+        cached = model.was_aot_compile_fn_loaded_from_disk
+    else:
+        cached = compilation_counter.num_cache_entries_updated == 0
+    return {
+        "rows": rows[:, 0].int().tolist(),
+        "checks": sorted(event.name for event in profile.events() if "tokensan::" in event.name),
+        "names_wpe": names_wpe,
+        "cached": cached,
+    }
+
+
+@contextlib.contextmanager
+def _as_in_a_warm_up():
+    """Outside the engine's steps and warm-up runs, the layer's probe repairs nothing."""
+    module = sys.modules.get("tokensan.probes.guard")
+    guard = module and module.the_guard()
+    if guard:
+        guard.enter(guard.dummy, torch.device("cpu"))
+    yield
+    if guard:
+        guard.leave()
