@@ -34,6 +34,7 @@ CASES = {
     "a flood past the end": (GUARDING, flood("nan_logits", "past_end"), None),
     "a mask": (GUARDING, [hop("a", cause=MASKED), outcome("a", cause=MASKED)], None),
     "a flood of masks": (GUARDING, flood(MASKED, "request_failed"), None),
+    "a client's absurd penalty": (GUARDING, [outcome("a", cause="parameter_overflow")], None),
     "a leak": (GUARDING, [outcome("a", cause="placeholder_leak")], "EngineFault"),
     "a missing probe": (GUARDING | {"missing": {"inputs": "not found"}}, [], "NotGuarding"),
     "only observing": (GUARDING | {"mode": "observe"}, [], "NotGuarding"),
