@@ -1,0 +1,79 @@
+"""Pipeline parallelism and batch-sharded sampling, where the ranks do different work."""
+
+import time
+
+import pytest
+
+from tests.real_vllm import checks
+from tests.real_vllm.checkpoints import SMALL_VOCAB
+from tests.real_vllm.engines import OFFLINE
+from tests.real_vllm.rig import PATIENCE, V1_17, V2_35
+from tests.real_vllm.traffic import bystander, planted, trigger_b
+
+
+def assert_fails_alone(engine, faulty, bystander_tokens):
+    """Returns the ranks that saw the fault."""
+    before, failed, after = engine.run(bystander(max_tokens=4), faulty, bystander(max_tokens=4))
+    checks.assert_failed_by_guard(failed)
+    assert before.token_ids == after.token_ids == bystander_tokens[:4]
+    (incident,) = engine.trace.incidents(faulty["request_id"])
+    assert incident["outcome"] == "request_failed"
+    return {hop["rank"] for hop in incident["hops"]}
+
+
+def assert_crashes_a_stage(engine, faulty):
+    """The engine itself would wait five minutes for that stage, so no answer is awaited."""
+    engine.connection.send((f"{OFFLINE}:run", {"requests": [faulty]}))
+    deadline = time.monotonic() + PATIENCE
+    while "IndexError: index out of range" not in engine.log.read_text():
+        assert time.monotonic() < deadline, "no stage crashed"
+        time.sleep(0.2)
+    engine.close()
+
+
+@pytest.mark.parametrize("runner", [V1_17, V2_35])
+class TestPipeline:
+    sampled = planted("sampled", SMALL_VOCAB)
+    broken_row = planted("logits", "nan")
+    # The first stage embeds, and vLLM discards its output: the verdict needs a way of its own.
+    on_the_first_stage = planted("prompt", -5, rank=0)
+
+    @pytest.fixture
+    def start_pipeline(self, start, runner):
+        def start_engine(policy=None, **environment):
+            if runner.generation == 1:  # It makes its buffers between stages in the warm-up.
+                environment["CPU_RIG_WARM_UP"] = "1"
+            return start(runner, policy, environment, pipeline_parallel_size=2)
+
+        return start_engine
+
+    def test_faults_harm_stock_vllm(self, start_pipeline):
+        engine = start_pipeline()
+        assert checks.symptom(engine, self.broken_row) == "junk"
+        assert_crashes_a_stage(engine, self.sampled)
+        assert_crashes_a_stage(start_pipeline(), self.on_the_first_stage)
+
+    @pytest.mark.parametrize("backend", ["auto", "triton"])
+    def test_a_fault_on_either_stage_fails_alone(self, start_pipeline, alone, runner, backend):
+        engine = start_pipeline("drop", TOKENSAN_BACKEND=backend)
+        expected = alone(runner, bystander())
+        assert assert_fails_alone(engine, self.sampled, expected) == {1}
+        assert assert_fails_alone(engine, self.broken_row, expected) == {1}
+        assert assert_fails_alone(engine, self.on_the_first_stage, expected) == {0}
+        checks.assert_still_serving(engine, expected)
+
+
+def test_batch_sharded_sampling_has_its_ids_guarded_and_says_that_its_logits_are_not(start, alone):
+    options = {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}
+    faulty = planted("sampled", SMALL_VOCAB)
+    _, sample = start(V2_35, **options).run(bystander(max_tokens=4), faulty)
+    assert (sample.finish_reason, sample.token_ids[2]) == ("length", SMALL_VOCAB)
+
+    engine = start(V2_35, "drop", **options)
+    assert assert_fails_alone(engine, faulty, alone(V2_35, bystander())) == {0, 1}
+    checks.assert_guard_is_sound(engine.trace)
+
+    assert set(checks.unguarded(engine.trace)) == {
+        "logits are not checked under batch-sharded sampling, only ids"
+    }
+    assert checks.symptom(engine, trigger_b(max_tokens=2)) == "junk"
