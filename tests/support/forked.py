@@ -22,6 +22,7 @@ _context.set_forkserver_preload(
     [
         "pytest",
         "structlog",
+        "tokensan.engine.core",
         "torch._dynamo",
         "torch._inductor.compile_fx",
         "transformers.models.gpt2.modeling_gpt2",

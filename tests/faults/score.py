@@ -1,0 +1,107 @@
+"""Judges a run by what its clients got and by what `tokensan explain` says of its trace."""
+
+import json
+from dataclasses import dataclass, field
+
+from tests.support.traces import explain
+
+FAILS, GOES_ON, RAISES = "fails alone", "goes on", "raises at the call"
+CHECKS = ("detected", "request", "origin", "cause", "contained")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One way to provoke a kind of fault, and the right result."""
+
+    number: int
+    name: str
+    origin: str
+    cause: str
+    fate: str
+
+
+@dataclass
+class Answer:
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+@dataclass
+class Played:
+    """A victim's run beside greedy bystanders."""
+
+    victim: Answer = field(default_factory=Answer)
+    bystanders: list[list[int]] = field(default_factory=list)
+    blocks_in_use: int = 0
+    crash: str | None = None  # the exception that ended the engine
+
+
+@dataclass
+class Score:
+    kind: Kind
+    where: str
+    unguarded: str | None  # None if no harm was done, in which case the row proves nothing
+    checks: dict[str, bool]
+    report: str
+
+    @property
+    def misses(self):
+        missed = [name for name in CHECKS if not self.checks[name]]
+        return missed + ["provoked"] * (self.unguarded is None)
+
+
+@dataclass
+class LookAlike:
+    name: str
+    where: str
+    occurrences: int
+    false_alarms: int
+
+
+def symptom(played, clean):
+    """`clean` is the same traffic on a sound engine."""
+    victim = played.victim
+    if played.crash:
+        return f"engine dies: {played.crash}"
+    if victim.finish_reason is None:
+        return "request hangs"
+    if victim.finish_reason != "error" and clean.victim.finish_reason == "error":
+        return "junk, no error"
+    return None
+
+
+def is_contained(played, clean, fate, *, vocab_size, greedy):
+    victim = played.victim
+    if played.crash or played.blocks_in_use or played.bystanders != clean.bystanders:
+        return False
+    if not all(0 <= token < vocab_size for token in victim.token_ids):
+        return False
+    if fate == FAILS:
+        # The engine's own checks give other reasons, and earn the guard nothing.
+        return victim.finish_reason == "error" and str(victim.stop_reason).startswith("tokensan")
+    is_right = victim.token_ids == clean.victim.token_ids or not greedy
+    return victim.finish_reason in ("length", "stop") and is_right
+
+
+def report_of(records):
+    """`explain --json`. A trace in which no probe attached, or one broke, shows nothing."""
+    events = {record["event"] for record in records}
+    assert "probes_attached" in events and "probe_error" not in events, explain(records).stdout
+    return json.loads(explain(records, "--json").stdout)
+
+
+def judge(kind, where, records, *, unguarded, contained, is_victim):
+    incidents = report_of(records)["incidents"]
+    checks = {
+        "detected": bool(incidents),
+        "request": len(incidents) == 1 and is_victim(incidents[0]),
+        "origin": {incident["origin"] for incident in incidents} == {kind.origin},
+        "cause": {incident["cause"] for incident in incidents} == {kind.cause},
+        "contained": contained,
+    }
+    return Score(kind, where, unguarded, checks, explain(records).stdout)
+
+
+def count_alarms(name, where, occurrences, records):
+    return LookAlike(name, where, occurrences, len(report_of(records)["incidents"]))

@@ -1,0 +1,18 @@
+"""The rows of `make faults` whose mechanism only vLLM has."""
+
+import pytest
+
+from tests.faults import on_vllm
+
+
+@pytest.mark.parametrize("kind", on_vllm.KINDS, ids=lambda kind: f"{kind.number} {kind.name}")
+def test_a_fault_that_harms_vllm_is_named_and_contained(start, kind):
+    result = on_vllm.score_kind(kind, start)
+    assert result.misses == [], result.report
+
+
+@pytest.mark.parametrize("name", on_vllm.LOOK_ALIKES)
+def test_a_look_alike_occurs_and_raises_no_alarm(start, name):
+    result = on_vllm.score_look_alike(name, start)
+    assert result.occurrences > 0
+    assert result.false_alarms == 0
