@@ -1,0 +1,136 @@
+"""Forks and later releases: probes go by the shape of vLLM's code, and say what does not fit."""
+
+import pytest
+
+from tests.real_vllm import checks
+from tests.real_vllm.checkpoints import ASYNC_PATH_VOCAB, SMALL_VOCAB
+from tests.real_vllm.engines import EngineDied
+from tests.real_vllm.rig import V1_24
+from tests.real_vllm.traffic import bystander, planted
+
+RESHAPED = "tests.real_vllm.inside.reshaped"
+STRICT = {"TOKENSAN_STRICT": "1"}
+
+
+@pytest.fixture
+def reshaped(start):
+    """vLLM is changed first, and only then probed, by the plugin."""
+
+    def start_engine(shape, *args, **options):
+        return start(V1_24, *args, wrapped=False, before_start=f"{RESHAPED}:{shape}", **options)
+
+    return start_engine
+
+
+@pytest.mark.parametrize(
+    ("kind", "event", "outcome"),
+    [
+        ("host_row", "update_async_output_token_ids", "request_failed"),
+        ("host_draft", "update_async_spec_token_ids", "continued"),
+    ],
+)
+def test_a_forks_async_writes_keep_a_bad_id_out_of_its_token_table(reshaped, kind, event, outcome):
+    options = {"drafter": "eagle", "vocab": ASYNC_PATH_VOCAB}
+    faulty = planted(kind, ASYNC_PATH_VOCAB, presence_penalty=0.1)
+    unguarded = reshaped("like_a_fork", **options)
+    _, expected = unguarded.run(faulty, bystander())
+    assert unguarded.call(f"{RESHAPED}:bad_table_entries") == {ASYNC_PATH_VOCAB}
+
+    engine = reshaped("like_a_fork", "drop", STRICT, **options)
+    _, unharmed = engine.run(faulty, bystander())
+    assert engine.call(f"{RESHAPED}:bad_table_entries") == set()
+    assert unharmed == expected
+    incident = checks.only_incident(engine.trace, faulty)
+    assert (incident["origin"], incident["outcome"]) == (event, outcome)
+
+
+def test_a_forks_sampler_fast_path_is_checked_too(reshaped, alone):
+    faulty = planted("sampled", SMALL_VOCAB)
+    assert checks.symptom(reshaped("like_a_fork"), faulty) == "IndexError"
+
+    engine = reshaped("like_a_fork", "drop")
+    unharmed, failed = engine.run(bystander(), faulty)
+    checks.assert_failed_by_guard(failed)
+    assert unharmed.token_ids == alone(V1_24, bystander())
+    checks.assert_still_serving(engine, unharmed.token_ids)
+    (hop,) = checks.only_incident(engine.trace, faulty)["hops"]
+    assert hop["function"] == "GPUModelRunner._sample"
+
+
+def missing_probes(engine):
+    reports = engine.trace.records("probes_attached")
+    return {name: report["mode"] for report in reports for name in report["missing"]}
+
+
+class TestUnknownShape:
+    faulty = planted("sampled", SMALL_VOCAB)
+
+    def test_what_fits_is_attached_and_the_rest_is_reported(self, reshaped):
+        engine = reshaped("with_a_renamed_draft_argument", "drop")
+        assert missing_probes(engine) == {"async draft ids": "guard"}
+        assert "takes no argument draft_token_ids" in engine.log.read_text()
+        checks.assert_failed_by_guard(*engine.run(self.faulty))
+
+    @pytest.mark.parametrize(
+        ("shape", "probe"),
+        [
+            ("with_a_renamed_scheduler_argument", "request failure"),
+            ("with_a_renamed_sampler_argument", "sampler output"),
+        ],
+    )
+    def test_nothing_is_repaired_if_a_request_could_not_be_failed(self, reshaped, shape, probe):
+        engine = reshaped(shape, "drop")
+        assert missing_probes(engine) == {probe: "observe"}
+        assert checks.symptom(engine, self.faulty) == "IndexError"
+        assert "only observ" in engine.log.read_text()
+        incident = checks.only_incident(engine.trace, self.faulty)
+        assert {hop["action"] for hop in incident["hops"]} == {"observed"}
+        assert incident["outcome"] == "engine_stopped"
+
+    def test_the_scheduler_tells_of_a_runner_that_never_answers(self, reshaped, alone):
+        engine = reshaped("with_a_renamed_step_argument", "drop")
+        assert engine.run(bystander())[0].token_ids == alone(V1_24, bystander())
+        assert missing_probes(engine) == {"step start": "observe", "model runner": "observe"}
+        assert checks.symptom(engine, self.faulty) == "IndexError"
+
+    @pytest.mark.parametrize(
+        ("shape", "probe"),
+        [
+            ("with_a_renamed_draft_argument", "async draft ids"),
+            ("with_a_renamed_scheduler_argument", "request failure"),
+        ],
+    )
+    def test_strict_mode_refuses_to_start(self, reshaped, shape, probe):
+        with pytest.raises(EngineDied, match=f"probes are missing .{probe}") as death:
+            reshaped(shape, "drop", STRICT)
+        assert death.value.kind == "EngineStopped"
+
+
+class TestErrorInAProbe:
+    IN_THE_WORKER = "tokensan.probes.step:Step.check_inputs"
+
+    @pytest.mark.parametrize(
+        "function",
+        [
+            IN_THE_WORKER,
+            "tokensan.probes.vllm.requests:RequestBook.update",
+            "tokensan.probes.vllm.worker:Worker.deliver",
+            "tokensan.probes.vllm.messages.take_verdicts",
+        ],
+    )
+    def test_is_reported_once_and_does_not_reach_vllm(self, start, alone, function):
+        engine = start(V1_24, "drop")
+        engine.call(f"{RESHAPED}:break_own_code", path=function)
+        (sample,) = engine.run(bystander())
+
+        assert sample.token_ids == alone(V1_24, bystander())
+        assert {each["error"] for each in engine.trace.records("probe_error")} == {
+            "ZeroDivisionError"
+        }
+        assert engine.log.read_text().count("raised ZeroDivisionError") == 1
+        assert engine.trace.incidents() == []
+
+    def test_stops_the_engine_in_strict_mode(self, start):
+        engine = start(V1_24, "drop", STRICT)
+        engine.call(f"{RESHAPED}:break_own_code", path=self.IN_THE_WORKER)
+        assert checks.symptom(engine, bystander()) == "EngineStopped"
