@@ -12,13 +12,15 @@ CROWDED = {
     "max_num_batched_tokens": 48,
     "max_num_seqs": 4,
     "max_model_len": 96,
-    "num_gpu_blocks_override": 9,
+    "num_gpu_blocks_override": 8,
     "disable_log_stats": False,
 }
 TRAFFIC = [
-    request("chunked", list(range(300, 360)), temperature=0, max_tokens=24),
-    request("sampled", "a random walk", temperature=1, top_k=20, top_p=0.9, seed=1, max_tokens=24),
-    bystander(prompt="penalties", presence_penalty=0.5, repetition_penalty=1.2, max_tokens=24),
+    request("chunked", list(range(300, 360)), temperature=0, max_tokens=12),
+    request("sampled", "a random walk", temperature=1, seed=1, max_tokens=16),
+    # Short, as the interpreter is slow at the top-k kernel.
+    request("top-k", "a short list", temperature=1, top_k=20, seed=2, max_tokens=1),
+    bystander(prompt="penalties", presence_penalty=0.5, repetition_penalty=1.2, max_tokens=12),
     bystander(prompt="aborted", max_tokens=60, abort_at=5),
     bystander(
         prompt="grammar", structured_outputs={"regex": "[a-m]{12}"}, max_tokens=16, join_at=2

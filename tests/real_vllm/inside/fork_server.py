@@ -20,6 +20,7 @@ PRELOADED = [
     "vllm.v1.worker.gpu_model_runner",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.qwen3",
+    "compressed_tensors",
 ]
 
 

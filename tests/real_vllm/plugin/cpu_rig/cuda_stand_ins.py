@@ -32,14 +32,15 @@ def install():
         importlib.import_module("vllm.v1.worker.cpu.buffer_utils").is_uva_available = lambda: True
     torch.Event = torch.cuda.Event = torch.cuda.Stream = Synchronous
     torch.cuda.stream = torch.cuda.current_stream = Synchronous
-    torch.cuda.synchronize = torch.cuda.set_stream = do_nothing
+    torch.cuda.synchronize = torch.cuda.set_stream = torch.Tensor.record_stream = do_nothing
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = do_nothing
     _let_grammar_masks_apply()
 
 
 def _let_grammar_masks_apply():
-    """The V1 runner pins its row indices, and passes a tensor where the CPU kernel wants a list."""
+    """The runners pin their row indices, and V1 passes a tensor where the kernel wants a list."""
     from vllm.v1.structured_output import utils
+    from vllm.v1.worker.gpu import structured_outputs
 
     class UnpinnedTorch:
         def __getattr__(self, name):
@@ -57,5 +58,5 @@ def _let_grammar_masks_apply():
         apply_mask(widened, bitmask, indices=rows, **kwargs)
         logits.copy_(widened)
 
-    utils.torch = UnpinnedTorch()
+    utils.torch = structured_outputs.torch = UnpinnedTorch()
     xgrammar.apply_token_bitmask_inplace = apply_mask_to_listed_rows
