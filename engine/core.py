@@ -88,7 +88,7 @@ class Engine:
     def _overlapped_step(self) -> None:
         """Launch the next step first, so that the device has work while the host reads the last."""
         plan = self.scheduler.schedule()
-        last, self._in_flight = self._in_flight, plan and self._runner.launch(plan)
+        last, self._in_flight = self._in_flight, self._runner.launch(plan) if plan else None
         if last is not None:
             self.scheduler.update(last.plan, self._runner.collect(last))
 

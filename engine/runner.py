@@ -53,9 +53,10 @@ class Runner:
         slots = num_blocks * config.block_size
         self._cache = target.new_cache(slots)
         self._sampler = Sampler(parts, hooks, config.recovery_tile, config.seed, target.device)
-        self._drafter = draft and ModelDrafter(
-            draft, config.method == "eagle", config.num_drafts, slots, parts, hooks
-        )
+        self._drafter: ModelDrafter | None = None
+        if draft is not None:
+            is_head = config.method == "eagle"
+            self._drafter = ModelDrafter(draft, is_head, config.num_drafts, slots, parts, hooks)
         self._sequences: dict[str, Sequence] = {}
         self._previous: Launched | None = None
 

@@ -23,7 +23,7 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         settings = read_json(folder / "tokenizer_config.json", optional=True)
-        self._special_tokens = {
+        self._special_tokens: dict[str, Any] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
@@ -54,7 +54,7 @@ class Tokenizer:
         if not isinstance(self._template, str):
             raise RequestError("this model has no chat template: use /v1/completions")
         try:
-            texts, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 conversations=[messages],
                 chat_template=self._template,
                 add_generation_prompt=True,
@@ -62,7 +62,7 @@ class Tokenizer:
             )
         except Exception as error:
             raise RequestError(f"the chat template refused the messages: {error}") from None
-        return self.encode(texts[0], add_special_tokens=False)
+        return self.encode(rendered[0][0], add_special_tokens=False)
 
     @functools.cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:

@@ -5,6 +5,9 @@ them, so it passes every test with healthy logits. In a row of NaNs the first of
 index is the size of the vocabulary.
 """
 
+# In a Triton function an annotation is an instruction to the compiler.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+
 import torch
 import triton
 import triton.language as tl

@@ -1,6 +1,9 @@
 """The steps of speculative sampling in Triton. `sampling_torch` is their twin and says what each
 computes. Tensors are contiguous, and ids and offsets are 64 bits wide."""
 
+# In a Triton function an annotation is an instruction to the compiler.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+
 import torch
 import triton
 import triton.language as tl

@@ -65,7 +65,7 @@ class Checkpoint:
         self._files: dict[str, tuple[Any, str]] = {}
         for path in sorted(self.folder.glob("*.safetensors")):
             try:
-                file = safe_open(path, "pt")  # type: ignore[no-untyped-call, unused-ignore]
+                file: Any = safe_open(path, "pt")
             except SafetensorError as error:
                 raise ConfigError(f"cannot read {path}: {error}") from None
             keys = file.keys()

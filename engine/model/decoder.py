@@ -41,7 +41,7 @@ class _Weights:
         if name.split(".")[-2] not in ("q_proj", "k_proj", "q_norm", "k_norm"):
             return weight
         # RoPE pairs each head's two halves. Side by side, a pair is one complex number to rotate.
-        halves = weight.unflatten(0, (-1, 2, self.checkpoint.head_size // 2))
+        halves: Tensor = weight.unflatten(0, (-1, 2, self.checkpoint.head_size // 2))
         return halves.transpose(1, 2).reshape(weight.shape)
 
 
