@@ -10,6 +10,7 @@ import click
 from tokensan.cli.extras import require_engine
 from tokensan.engine.config import DEFAULT_MAX_MODEL_LEN, DEFECTS, METHODS, EngineConfig
 from tokensan.engine.errors import ConfigError
+from tokensan.tracer.runs import ENGINE_STOPPED_STATUS
 
 _COUNT, _PORT = click.IntRange(min=1), click.IntRange(0, 65535)
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -65,4 +66,4 @@ def serve(host: str, port: int, grpc_port: int | None, **options: Any) -> None:
         survived = main.serve(config, host, port, grpc_port)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
-    sys.exit(0 if survived else 1)
+    sys.exit(0 if survived else ENGINE_STOPPED_STATUS)

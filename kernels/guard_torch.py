@@ -28,7 +28,7 @@ def in_range(ids: Tensor, bound: int, floor: int = 0) -> bool:
     if count == 0:
         return True
     if count <= _FEW:
-        values = (ids if ids.dim() == 1 else ids.reshape(-1)).tolist()
+        values: list[int] = (ids if ids.dim() == 1 else ids.reshape(-1)).tolist()
         return floor <= min(values) and max(values) < bound
     low, high = torch.aminmax(ids)
     return floor <= low.item() and high.item() < bound

@@ -2,7 +2,6 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from tokensan.kernels.guard_board import PLACEHOLDER
 from tokensan.kernels.guard_interface import Rows, Sampled
-from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
+from tokensan.probes.errors import DeliberateStop, contained
 from tokensan.probes.guard import the_guard
 from tokensan.probes.ledger import Ledger
 from tokensan.probes.patching import Coverage, announce
@@ -42,7 +41,9 @@ def attach(hooks: ModuleType) -> None:
     def listener(engine: Any) -> object:
         adapter = Adapter(engine)
         points = (point for point in hooks.POINTS if hasattr(adapter, point))
-        return SimpleNamespace(**{point: _contained(getattr(adapter, point)) for point in points})
+        return SimpleNamespace(
+            **{point: contained(point, getattr(adapter, point)) for point in points}
+        )
 
     hooks.register(listener)
 
@@ -167,20 +168,3 @@ def _details(request: Any, model: str) -> dict[str, Any]:
         "lora": None,
         "traceparent": request.origin.traceparent,
     }
-
-
-def _contained(hook: Callable[..., None]) -> Callable[..., None]:
-    """The engine stops when a hook raises, which only a deliberate error may make it do."""
-    probe = f"the probe at {hook.__name__}"
-
-    def run(*arguments: Any) -> None:
-        try:
-            hook(*arguments)
-        except DeliberateStop:
-            raise
-        except Exception as error:
-            report_own_error(probe, error)
-            if settings().strict:
-                raise stop_engine("strict", f"{probe} failed") from error
-
-    return run

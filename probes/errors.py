@@ -1,8 +1,11 @@
 """The errors that tokensan raises on purpose, and the fate of those it does not."""
 
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 from tokensan.tracer.records import Event
+from tokensan.tracer.settings import settings
 from tokensan.tracer.writer import emit, warn_once
 
 
@@ -54,3 +57,19 @@ def report_own_error(probe: str, error: Exception) -> None:
     emit(Event.PROBE_ERROR, probe=probe, error=kind, stack=stack)
     where = f" at {stack[-1]}" if stack else ""
     warn_once((probe, kind), f"warning: {probe} raised {kind}{where} and was skipped")
+
+
+def contained(probe: str, hook: Callable[..., None]) -> Callable[..., None]:
+    """`hook`, from which only a deliberate stop reaches the engine."""
+
+    def run(*arguments: Any) -> None:
+        try:
+            hook(*arguments)
+        except DeliberateStop:
+            raise
+        except Exception as error:
+            report_own_error(f"the probe at {probe}", error)
+            if settings().strict:
+                raise stop_engine("strict", f"the probe at {probe} failed") from error
+
+    return run

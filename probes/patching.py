@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
+from tokensan.probes.errors import contained, stop_engine
 from tokensan.tracer.records import Event
 from tokensan.tracer.settings import settings
 from tokensan.tracer.writer import emit
@@ -89,32 +89,24 @@ def attach(probes: Iterable[Probe], module: ModuleType) -> None:
 
 
 def _wrap(probe: Probe, original: Callable[..., Any], positions: dict[str, int]) -> Any:
-    before, after, failed = probe.before, probe.after, probe.failed
-
-    def run(hook: Hook, call: Call) -> None:
-        try:
-            hook(call)
-        except DeliberateStop:
-            raise
-        except Exception as error:
-            report_own_error(f"the probe at {probe.path}", error)
-            if settings().strict:
-                raise stop_engine("strict", f"the probe at {probe.path} failed") from error
+    before, after, failed = (
+        hook and contained(probe.path, hook) for hook in (probe.before, probe.after, probe.failed)
+    )
 
     @functools.wraps(original)
     def probed(*args: Any, **kwargs: Any) -> Any:
         call = Call(positions, args, kwargs)
         if before is not None:
-            run(before, call)
+            before(call)
         try:
             call.result = original(*call.args, **call.kwargs)
         except Exception as error:
             if failed is not None:
                 call.result = error
-                run(failed, call)
+                failed(call)
             raise
         if after is not None:
-            run(after, call)
+            after(call)
         return call.result
 
     return probed

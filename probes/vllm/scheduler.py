@@ -39,7 +39,7 @@ class _State:
         self.ledger = Ledger()
         self.sharers = Sharers()
         self.other_ranks = OtherRanks() if has_other_ranks else None
-        tokenizer = getattr(scheduler.structured_output_manager, "tokenizer", None)
+        tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
         self.tokenizer_size = size if size < config.model_config.get_vocab_size() else None
         self.told_of_no_text: set[str] = set()

@@ -150,7 +150,7 @@ def step_probes(runner_module: str, outputs_module: str, outputs: Sequence[str])
 
     around_step = {"after": _leave_step, "failed": _crash_step}
     around_dummy = {"before": _enter_dummy, "after": _leave_dummy, "failed": _leave_dummy}
-    around_output = {"after": _deliver, "failed": _crash}
+    around_output: dict[str, Any] = {"after": _deliver, "failed": _crash}
     generation, pooling = (f"{name}.get_output" for name in outputs)
     return [
         on_runner(

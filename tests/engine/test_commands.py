@@ -83,7 +83,7 @@ def test_the_demo_shows_the_crash_its_chain_and_its_containment(tmp_path, monkey
     assert "Using a tiny random model" in result.output
     table = {" ".join(line.split()) for line in result.output.splitlines()}
     for defect, bad_id in (("recovered-tail", -1), ("async-output", 1000)):
-        dead = "no (exit 1) 0 of 2 500, the engine has stopped (IndexError)"
+        dead = "no (exit 70) 0 of 2 500, the engine has stopped (IndexError)"
         assert {f"{defect} unguarded {dead}", f"{defect} trace {dead}"} <= table
         assert f"{defect} drop yes 2 of 2 500, failed alone" in table
         unguarded, traced, dropped = (tmp_path / defect / name for name in policies[1::2])
