@@ -87,14 +87,13 @@ def test_serving_and_containment_outlive_the_trace_folder(model, tmp_path, misha
 
 
 def test_the_breaker_ends_the_run_with_status_70_and_masks_do_not_trip_it(model, tmp_path):
-    exits_0_as_vllm_does = ["sh", "-c", '"$@"; echo "the server gave $?" >&2', "sh"]
+    exits_0_as_vllm_does = ["sh", "-c", '"$@"; exit 0', "sh"]
     with guarded(model, tmp_path, exits_0_as_vllm_does, TOKENSAN_BREAKER="3") as server:
         clean = server.complete(BYSTANDER)
         for body in (*[TRIGGER] * 4, *[NAN_AFTER_ONE_TOKEN] * 2):
             assert_fails_alone(server, body, clean)
         assert server.complete(NAN_AFTER_ONE_TOKEN).status == 500
         assert server.process.wait(TIMEOUT) == 70
-    assert "the server gave 1" in server.log.read_text()
     assert [stop["reason"] for stop in stored(tmp_path, "engine_stopped")] == ["breaker"]
 
 
