@@ -39,7 +39,9 @@ def tokens(samples):
 @BOTH_RUNNERS
 def test_lora_adapters_in_one_batch(start, runner):
     options = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
-    traffic = [bystander(max_tokens=4, lora=adapter) for adapter in (None, lora(1), lora(2))]
+    # Given no adapter, 0.17.1's PyTorch kernels apply the last slot's, which varies by process.
+    adapters = [lora(1), lora(2)] if runner == V1_17 else [None, lora(1), lora(2)]
+    traffic = [bystander(max_tokens=4, lora=adapter) for adapter in adapters]
     faulty = planted("sampled", SMALL_VOCAB, lora=lora(1))
     stock = start(runner, **options)
     expected = stock.run(*traffic)
@@ -82,6 +84,20 @@ def test_vision_model_whose_marker_is_past_the_vocabulary(start, runner, backend
     assert tokens([first, *rest]) == tokens(expected)
     unowned = engine.trace.incidents()[-1]
     assert (unowned["request_id"], unowned["value"], unowned["outcome"]) == (None, -5, "clamped")
+
+
+def test_a_marker_that_reaches_a_text_only_drafter_costs_no_request(start):
+    """Nothing is planted: this drafter does not know to mask the markers."""
+    asked = bystander(prompt="what is <image> here", image="red", max_tokens=4)
+    expected = start(V2_35, model=llava()).run(asked)
+    options = {"model": llava(), "drafter": "eagle", "drafts": 2}
+    assert checks.symptom(start(V2_35, **options), asked) == "IndexError"
+
+    engine = start(V2_35, "drop", **options)
+    assert tokens(engine.run(asked)) == tokens(expected)
+    incident = checks.only_incident(engine.trace, asked)
+    assert (incident["cause"], incident["outcome"]) == ("multimodal_marker", "continued")
+    assert {hop["model_role"] for hop in incident["hops"]} == {"drafter"}
 
 
 @BOTH_RUNNERS
