@@ -23,10 +23,10 @@ COMPARED_TOKENS = 24  # of each bystander
 JOINS_AT, STEP_LIMIT = 2, 80  # a victim that is still running at the limit never ends
 
 
-def score_kind(kind):
+def score_kind(kind, **variables):
     scene = KINDS[kind]
     clean, unguarded = forked(without_and_with_mistake, scene).result
-    run = forked(with_mistake, scene, policy="drop")
+    run = forked(with_mistake, scene, policy="drop", **variables)
     greedy = scene().victim["temperature"] == 0
     return score.judge(
         kind,

@@ -33,6 +33,11 @@ def test_a_fault_that_harms_the_engine_is_named_and_contained(kind):
     assert result.misses == [], result.report
 
 
+def test_a_miss_shows_as_a_miss():
+    blind = on_engine.score_kind(numbered(3), TOKENSAN_LOGITS="0")
+    assert blind.misses == list(score.CHECKS)
+
+
 @pytest.mark.parametrize("kind", on_transformers.KINDS, ids=label)
 def test_a_fault_in_generate_is_named_at_its_line(kind):
     result = on_transformers.score_kind(kind)

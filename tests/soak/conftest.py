@@ -24,7 +24,9 @@ CROWDED = [
     *("--max-model-len", 192, "--max-num-seqs", 16, "--max-num-batched-tokens", 96),
     *("--block-size", 8, "--num-gpu-blocks-override", 72, "--dtype", "float32"),
 ]
-# The first chat imports transformers, which would pass for a leak.
+# oneDNN keeps a kernel for each batch size, some hundreds of MB in all, which would hide a leak.
+NO_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
+# The first chat imports transformers, which would pass for one.
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1, "ignore_eos": True}
 WARM_UP = Call("warm-up", CHAT | {"stream": False}, None, None)
 
@@ -59,7 +61,7 @@ def flags(tmp_path_factory):
 def soak(model, flags, tmp_path_factory):
     calls, folder = draw_calls(REQUESTS, SEED), tmp_path_factory.mktemp("server")
     run = Soak(calls, _clean_tokens(model, calls))
-    with server(model, folder, *flags, policy="drop") as running:
+    with server(model, folder, *flags, policy="drop", **NO_KERNEL_CACHE) as running:
         assert send(running.port, WARM_UP).end == "length"
         _send_all(run, running)
         wait_until(lambda: not (running.health() or {}).get("requests"))
