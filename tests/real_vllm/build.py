@@ -62,7 +62,7 @@ def build(version):
     stamp = rig / "stamp.json"
     if stamp.exists() and stamp.read_text() == recipe(version):
         return
-    print(f"building the rig for vLLM {version} in {rig} (about 3 GB)", flush=True)
+    print(f"building the rig for vLLM {version} in {rig} (3 to 4 GB)", flush=True)
     started = time.monotonic()
     venv.create(rig, clear=True, symlinks=True, with_pip=True)
     pip_install(rig, "--no-deps", f"vllm=={version}")
