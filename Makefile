@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-LINKS := .cache/mypy-path
+LINKS := .cache/links
+IN_PARALLEL ?= --numprocesses 2 --dist loadscope
 PACKAGES := tracer kernels engine probes exporters cli
 
 .PHONY: test lint
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -32,7 +33,7 @@ lint: $(READY) $(LINKS)
 
 test-vllm: $(READY)
 	$(PYTHON) -m tests.real_vllm.build
-	$(BIN)/pytest tests/real_vllm
+	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm
 
 demo-vllm:
 	$(PYTHON) -m tests.real_vllm.build 0.17.1

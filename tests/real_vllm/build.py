@@ -22,7 +22,7 @@ TORCH = "torch==2.13.0"
 # Installed beside each wheel's own requirements. The plugin patches Triton's interpreter, so
 # Triton is pinned.
 PACKAGES = {
-    "0.17.1": ["triton==3.6.0", "transformers==4.57.*", "ray"],
+    "0.17.1": ["triton==3.6.0", "transformers==4.57.*"],
     "0.35.0": ["triton==3.9.0", "transformers==5.25.*", "ray"],
     "0.24.0": ["triton==3.6.0"],
 }
