@@ -1,6 +1,7 @@
 """The rows of `make faults` that need no vLLM. tests/real_vllm/test_scoreboard.py has the rest."""
 
 import functools
+import os
 
 import pytest
 
@@ -95,16 +96,11 @@ def play_and_watch_reads(set_scene):
         return on_engine.play(engine, scene.victim, compared=4), reads.places
 
 
+@pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="needs Triton's interpreter")
 def test_the_device_path_gives_the_same_result_and_reads_no_tensor_on_the_host():
     kind = numbered(1)
     direct, device = (
-        forked(
-            play_and_watch_reads,
-            KINDS[kind],
-            policy="drop",
-            TOKENSAN_BACKEND=backend,
-            TRITON_INTERPRET=1,
-        )
+        forked(play_and_watch_reads, KINDS[kind], policy="drop", TOKENSAN_BACKEND=backend)
         for backend in ("torch", "triton")
     )
     (expected, direct_reads), (played, device_reads) = direct.result, device.result
