@@ -27,7 +27,7 @@ def test_unguarded_the_same_traffic_kills_the_server(model, flags, tmp_path):
     calls = [replace(call, hang_up_after=None) for call in draw_calls(200, seed=0)]
     with server(model, tmp_path, *flags) as running, ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(lambda call: send(running.port, call), calls))
-        assert running.process.wait(120) == 1
+        assert running.process.wait(120) == 70
     assert "IndexError" in running.log.read_text()
     assert any(not call.cause and r.end == "failed" for call, r in zip(calls, replies, strict=True))
 
