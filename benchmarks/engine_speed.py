@@ -8,10 +8,13 @@ import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import transformers
 
+from benchmarks.timing import print_table
 from tokensan.engine.config import EngineConfig
 from tokensan.engine.core import Engine
 from tokensan.engine.params import SamplingParams
@@ -27,15 +30,19 @@ TASKS = {
     "edit": f"Repeat this text, with 'she' in place of 'he':\n{PASSAGE}",
 }
 
+Batch = list[list[int]]
+Contender = Callable[[Batch, int], Batch]
+Clock = Callable[[], float]
+
 
 class OurEngine:
-    def __init__(self, model, **options):
+    def __init__(self, model: str, **options: Any) -> None:
         # With the prefix cache, later rounds would skip their prompts.
         config = EngineConfig(model, device="cpu", enable_prefix_caching=False, **options)
         self.engine = Engine(config)
-        self.acceptance = None
+        self.acceptance = 0.0
 
-    def __call__(self, prompts, count):
+    def __call__(self, prompts: Batch, count: int) -> Batch:
         params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
         outputs = self.engine.generate(self.engine.new_request(ids, params) for ids in prompts)
         drafted = sum(output.request.num_drafted for output in outputs)
@@ -44,11 +51,11 @@ class OurEngine:
 
 
 class Transformers:
-    def __init__(self, model):
+    def __init__(self, model: str) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         self.model.generation_config.eos_token_id = None
 
-    def __call__(self, prompts, count):
+    def __call__(self, prompts: Batch, count: int) -> Batch:
         ids = torch.tensor(prompts)
         with torch.inference_mode():
             output = self.model.generate(
@@ -57,9 +64,12 @@ class Transformers:
         return output[:, ids.shape[1] :].tolist()
 
 
-def race(contenders, prompts, rounds, clock):
+def race(
+    contenders: Sequence[Contender], prompts: Batch, rounds: int, clock: Clock
+) -> list[tuple[float, float, str]]:
     """For each: tokens a second, its speed over the first's, and whether their tokens agree."""
-    seconds, tokens = [[] for _ in contenders], [None] * len(contenders)
+    seconds: list[list[float]] = [[] for _ in contenders]
+    tokens: list[Batch] = [[] for _ in contenders]
     for contender in contenders:
         contender(prompts, 2)
     for _ in range(rounds):
@@ -77,23 +87,21 @@ def race(contenders, prompts, rounds, clock):
     ]
 
 
-def table(heads, rows):
-    lines = [heads, ["---"] * len(heads), *rows]
-    print("\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), flush=True)
-
-
-def against_transformers(rounds, clock):
+def against_transformers(rounds: int, clock: Clock) -> None:
     contenders, rows = [Transformers(SMALL), OurEngine(SMALL)], []
     choices = random.Random(0).choices
     for batch in (1, 8):
         prompts = [choices(range(100, 20000), k=TOKENS_IN) for _ in range(batch)]
         (theirs, _, _), (ours, ratio, same) = race(contenders, prompts, rounds, clock)
         rows.append([batch, f"{theirs:.1f}", f"{ours:.1f}", f"{ratio:.2f}x", same])
-    print(f"\n{SMALL}, float32, greedy, {TOKENS_IN} tokens in, {TOKENS_OUT} out:")
-    table(["Batch", "transformers, tokens/s", "Engine, tokens/s", "Ratio", "Same tokens"], rows)
+    print_table(
+        f"{SMALL}, float32, greedy, {TOKENS_IN} tokens in, {TOKENS_OUT} out",
+        ["Batch", "transformers, tokens/s", "Engine, tokens/s", "Ratio", "Same tokens"],
+        rows,
+    )
 
 
-def speculation(rounds, clock):
+def speculation(rounds: int, clock: Clock) -> None:
     contenders = {
         "none": OurEngine(LARGER),
         "n-gram, 4 drafts": OurEngine(LARGER, speculative_method="ngram"),
@@ -106,11 +114,14 @@ def speculation(rounds, clock):
         for (name, contender), (speed, gain, same) in zip(contenders.items(), results, strict=True):
             accepted = "" if name == "none" else f"{contender.acceptance:.0%}"
             rows.append([task, name, f"{speed:.1f}", f"{gain:.2f}x", accepted, same])
-    print(f"\n{LARGER}, float32, greedy, batch 1, {TOKENS_OUT} tokens out:")
-    table(["Task", "Drafter", "Tokens/s", "Gain", "Drafts accepted", "Same tokens"], rows)
+    print_table(
+        f"{LARGER}, float32, greedy, batch 1, {TOKENS_OUT} tokens out",
+        ["Task", "Drafter", "Tokens/s", "Gain", "Drafts accepted", "Same tokens"],
+        rows,
+    )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)

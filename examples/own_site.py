@@ -11,7 +11,7 @@ VOCAB_SIZE = 100
 
 
 @add_listener
-def alert(record):
+def alert(record: dict[str, object]) -> None:
     print(f"alert: {record['request_id']} had id {record['value']} at {record['event']}")
 
 
