@@ -6,7 +6,7 @@ index is the size of the vocabulary.
 """
 
 # In a Triton function an annotation is an instruction to the compiler.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="untyped-decorator"
 
 import torch
 import triton
@@ -17,7 +17,10 @@ from tokensan.kernels.sampling_torch import owners
 
 
 @triton.jit
-def _recover(out, probs, noise, drafts, rows, vocab_size, TILE: tl.constexpr):
+def _recover(
+    out: tl.tensor, probs: tl.tensor, noise: tl.tensor, drafts: tl.tensor, rows: tl.tensor,
+    vocab_size: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index)
     draft = tl.load(drafts + index)

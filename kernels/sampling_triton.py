@@ -2,7 +2,7 @@
 computes. Tensors are contiguous, and ids and offsets are 64 bits wide."""
 
 # In a Triton function an annotation is an instruction to the compiler.
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="untyped-decorator"
 
 import torch
 import triton
@@ -15,13 +15,16 @@ _ROTATION_BLOCK = 256
 
 
 @triton.jit
-def _span(ends, row):
+def _span(ends: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     start = tl.load(ends + row - 1, mask=row > 0, other=0)
     return start, tl.load(ends + row)
 
 
 @triton.jit
-def _recover(out, probs, noise, drafts, rows, vocab_size, TILE: tl.constexpr):
+def _recover(
+    out: tl.tensor, probs: tl.tensor, noise: tl.tensor, drafts: tl.tensor, rows: tl.tensor,
+    vocab_size: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + index)
     draft = tl.load(drafts + index)
@@ -51,8 +54,10 @@ def sample_recovered_tokens(
 
 @triton.jit
 def _verify(
-    out, drafts, draft_ends, chances, uniform, recovered, bonus, width, BLOCK: tl.constexpr
-):
+    out: tl.tensor, drafts: tl.tensor, draft_ends: tl.tensor, chances: tl.tensor,
+    uniform: tl.tensor, recovered: tl.tensor, bonus: tl.tensor, width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     start, end = _span(draft_ends, row)
     columns = tl.arange(0, BLOCK)
@@ -87,8 +92,9 @@ def rejection_sample(
 
 @triton.jit
 def _next_token(
-    next_ids, counts, sampled, discarded, backup, vocab_size, width, BLOCK: tl.constexpr
-):
+    next_ids: tl.tensor, counts: tl.tensor, sampled: tl.tensor, discarded: tl.tensor,
+    backup: tl.tensor, vocab_size: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     ids = tl.load(sampled + row * width + columns, mask=columns < width, other=-1)
@@ -112,7 +118,10 @@ def prepare_next_token_ids_padded(
 
 
 @triton.jit
-def _rotate(out, lasts, ids, ends, next_ids, rejected, EXTRA: tl.constexpr, BLOCK: tl.constexpr):
+def _rotate(
+    out: tl.tensor, lasts: tl.tensor, ids: tl.tensor, ends: tl.tensor, next_ids: tl.tensor,
+    rejected: tl.tensor, EXTRA: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     start, end = _span(ends, row)
     new_start = start + EXTRA * row
