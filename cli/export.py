@@ -24,6 +24,8 @@ from tokensan.tracer.text import counted, printable
 
 _POLL_SECONDS = 0.1
 _EXIT_PATIENCE = 4.0
+# A whole flood would make gigabytes of spans, which no browser opens.
+_FILE_LIMIT = 10_000
 
 
 @click.command()
@@ -35,7 +37,14 @@ _EXIT_PATIENCE = 4.0
     help="Write a file for Jaeger's upload page, and send nothing. - is standard output.",
 )
 @click.option("--follow", is_flag=True, help="Keep sending new incidents, until stopped.")
-def export(paths: tuple[str, ...], output: str | None, follow: bool) -> None:
+@click.option(
+    "--limit",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help=f"At most N incidents of each cause and site; 0 is all. Default: {_FILE_LIMIT:,} with "
+    "--output, and otherwise all.",
+)
+def export(paths: tuple[str, ...], output: str | None, follow: bool, limit: int | None) -> None:
     """Export the incidents in trace files, trace folders or logs. - is standard input.
 
     \b
@@ -46,14 +55,16 @@ def export(paths: tuple[str, ...], output: str | None, follow: bool) -> None:
     """
     if follow and output is not None:
         raise click.UsageError("give --follow or --output, not both")
+    if follow and limit is not None:
+        raise click.UsageError("give --follow or --limit, not both")
     if follow and STANDARD_INPUT in paths:
         raise click.UsageError("--follow needs a file or a folder, not standard input")
     if follow:
         _follow(paths, _collectors())
     elif output is None:
-        _send(paths, _collectors())
+        _send(paths, _collectors(), limit or 0)
     else:
-        _write(paths, output)
+        _write(paths, output, _FILE_LIMIT if limit is None else limit)
 
 
 def _collectors() -> list[Destination]:
@@ -69,11 +80,11 @@ def _collectors() -> list[Destination]:
     return targets
 
 
-def _load(paths: Iterable[str]) -> StoredSpans:
+def _load(paths: Iterable[str], limit: int) -> StoredSpans:
     """Reads to the end, so that a refusal comes before anything is exported."""
     tally = Tally()
     try:
-        stored = StoredSpans(read_records(paths, tally))
+        stored = StoredSpans(read_records(paths, tally), limit)
     except TraceError as error:
         raise Refusal(str(error)) from None
     for message in tally.notes():
@@ -81,14 +92,14 @@ def _load(paths: Iterable[str]) -> StoredSpans:
     return stored
 
 
-def _send(paths: Sequence[str], targets: Sequence[Destination]) -> None:
+def _send(paths: Sequence[str], targets: Sequence[Destination], limit: int) -> None:
     from tokensan.exporters.collector import Collector
 
     try:
         collectors = [Collector(target, console=sys.stdout) for target in targets]
     except ExportError as error:
         raise Refusal(str(error)) from None
-    stored, sent = _load(paths), 0
+    stored, sent = _load(paths, limit), 0
     try:
         for batch in _batches(iter(stored)):
             for collector in collectors:
@@ -98,19 +109,28 @@ def _send(paths: Sequence[str], targets: Sequence[Destination]) -> None:
         so_far = f"{counted(sent, 'span')} had been sent" if sent else "none was confirmed"
         raise click.ClickException(f"{str(error).rstrip('.')}; {so_far}") from None
     note(f"sent {counted(sent, 'span')} to {' and '.join(map(str, targets))}: {stored.totals()}")
+    _note_left_out(stored, limit)
+
+
+def _note_left_out(stored: StoredSpans, limit: int) -> None:
+    if stored.left_out:
+        note(
+            f"left out {counted(stored.left_out, 'incident')}, beyond the oldest {limit:,} of "
+            "their cause and site; --limit 0 exports all"
+        )
 
 
 def _batches(spans: Iterator[Span]) -> Iterator[list[Span]]:
     return iter(lambda: list(itertools.islice(spans, BATCH_SIZE)), [])
 
 
-def _write(paths: Sequence[str], output: str) -> None:
+def _write(paths: Sequence[str], output: str, limit: int) -> None:
     from tokensan.exporters.jaeger_file import write_jaeger_file
 
     name = "standard output" if output == "-" else printable(output, 1000)
     if output != "-" and _is_among(output, paths):
         raise Refusal(f"{name} is part of the trace being read; choose another --output")
-    stored = _load(paths)
+    stored = _load(paths, limit)
     try:
         with open(1 if output == "-" else output, "wb", opener=_open_privately) as file:
             count = write_jaeger_file(stored, file)
@@ -121,6 +141,7 @@ def _write(paths: Sequence[str], output: str) -> None:
     except sqlite3.Error as error:
         raise Refusal(f"cannot sort the spans ({error}); set TMPDIR to a roomy folder") from None
     note(f"wrote {counted(count, 'span')} to {name}: {stored.totals()}")
+    _note_left_out(stored, limit)
     if count:
         note("to open it in Jaeger: Search, then Upload (or JSON File)")
 

@@ -10,9 +10,14 @@ from tokensan.tracer.spool import Spool
 
 
 class StoredSpans:
-    """Reads all the records at once, and may raise `TraceError`. To be iterated once."""
+    """Reads all the records at once, and may raise `TraceError`. To be iterated once.
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    With a `limit`, only that many incidents of each cause and site become spans, oldest first.
+    """
+
+    def __init__(self, records: Iterable[Record], limit: int = 0) -> None:
+        self.left_out = 0
+        self._limit = limit
         self._run_events = Spool()
         self._trace = assemble(self._noting_run_events(records))
         self._overview = Overview((), self._trace.history)
@@ -23,7 +28,13 @@ class StoredSpans:
             for record in self._run_events.records(group):
                 yield from builder.of_run(record)
         for incident in trace:
-            (self._overview.notices if incident.is_notice else self._overview.faults).add(incident)
+            if incident.is_notice:
+                self._overview.notices.add(incident)
+                continue
+            group = self._overview.faults.add(incident)
+            if 0 < self._limit < group.count:
+                self.left_out += 1
+                continue
             hops = trace.all_hops(incident) if incident.more_hops else incident.hops
             yield from builder.of_incident(incident, hops, trace.history)
 

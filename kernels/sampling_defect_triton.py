@@ -5,7 +5,6 @@ them, so it passes every test with healthy logits. In a row of NaNs the first of
 index is the size of the vocabulary.
 """
 
-# In a Triton function an annotation is an instruction to the compiler.
 # mypy: disable-error-code="untyped-decorator"
 
 import torch

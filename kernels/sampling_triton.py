@@ -1,7 +1,6 @@
 """The steps of speculative sampling in Triton. `sampling_torch` is their twin and says what each
 computes. Tensors are contiguous, and ids and offsets are 64 bits wide."""
 
-# In a Triton function an annotation is an instruction to the compiler.
 # mypy: disable-error-code="untyped-decorator"
 
 import torch

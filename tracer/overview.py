@@ -31,7 +31,7 @@ class Groups:
         self._oldest: list[Incident] = []
         self._groups: dict[tuple[str, str], Group] = {}
 
-    def add(self, incident: Incident) -> None:
+    def add(self, incident: Incident) -> Group:
         self.count += 1
         if self.count <= self._limit:
             self._oldest.append(incident)
@@ -40,6 +40,7 @@ class Groups:
         group.count += 1
         known = incident.outcome in group.outcomes or len(group.outcomes) < _MAX_LINES
         group.outcomes[incident.outcome if known else "(other)"] += 1
+        return group
 
     def group(self, cause: str, site: str) -> Group:
         key = (cause, site)

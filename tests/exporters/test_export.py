@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from tests.exporters.collectors import Collector
 from tests.exporters.traces import hop, lines, outcome, record
 from tests.support.wrapped import TIMEOUT, TOKENSAN, finish, running, wait_until
+from tokensan.cli import export as export_command
 from tokensan.cli.main import main
 from tokensan.exporters import spans
 from tokensan.exporters.jaeger_file import write_jaeger_file
@@ -147,3 +148,21 @@ def test_memory_grows_by_far_less_than_500_bytes_a_record(monkeypatch):
 
     small = peak(300)
     assert (peak(1300) - small) / 1000 < 250
+
+
+def test_a_file_takes_the_oldest_of_each_cause_from_a_flood_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(export_command, "_FILE_LIMIT", 2)
+    flood = [*map(hop, "abcde"), hop("rare", cause="garbage_value")]
+    (tmp_path / "flood.jsonl").write_text(lines(flood))
+
+    def exported(*flags):
+        result = tokensan("export", "flood.jsonl", "--output", "flood.json", *flags)
+        traces = json.loads((tmp_path / "flood.json").read_text())["data"]
+        tags = [tag for trace in traces for tag in trace["spans"][0]["tags"]]
+        return {tag["value"] for tag in tags if tag["key"] == "gen_ai.request.id"}, result.stderr
+
+    requests, said = exported()
+    assert requests == {"a", "b", "rare"}
+    assert "6 incidents" in said and "left out 3 incidents" in said
+    requests, said = exported("--limit", "0")
+    assert requests == {*"abcde", "rare"} and "left out" not in said
