@@ -1,6 +1,7 @@
 """`tokensan export`: sends a trace to a collector, or writes a file for Jaeger's upload page."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -11,14 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from tokensan.cli.traces import Refusal, note
+from tokensan.cli.traces import Refusal, load_trace, note
 from tokensan.exporters.destinations import Destination, ExportError, destinations
 from tokensan.exporters.live import LiveSpans, warn_of_loss
 from tokensan.exporters.outbox import BATCH_SIZE
 from tokensan.exporters.spans import Span
 from tokensan.exporters.stored import StoredSpans
 from tokensan.tracer.follow import Follower
-from tokensan.tracer.reader import Tally, TraceError, read_records
+from tokensan.tracer.reader import TraceError
 from tokensan.tracer.sources import STANDARD_INPUT, files_under
 from tokensan.tracer.text import counted, printable
 
@@ -81,15 +82,7 @@ def _collectors() -> list[Destination]:
 
 
 def _load(paths: Iterable[str], limit: int) -> StoredSpans:
-    """Reads to the end, so that a refusal comes before anything is exported."""
-    tally = Tally()
-    try:
-        stored = StoredSpans(read_records(paths, tally), limit)
-    except TraceError as error:
-        raise Refusal(str(error)) from None
-    for message in tally.notes():
-        note(message)
-    return stored
+    return load_trace(paths, functools.partial(StoredSpans, limit=limit))
 
 
 def _send(paths: Sequence[str], targets: Sequence[Destination], limit: int) -> None:

@@ -1,11 +1,14 @@
 """Reading a trace on behalf of a command."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import click
 
-from tokensan.tracer.incidents import Trace, assemble
 from tokensan.tracer.reader import Tally, TraceError, read_records
+from tokensan.tracer.records import Record
+
+Loaded = TypeVar("Loaded")
 
 
 class Refusal(click.ClickException):
@@ -18,11 +21,11 @@ def note(message: str) -> None:
     click.echo(f"tokensan: {message}", err=True)
 
 
-def load_trace(paths: Iterable[str]) -> Trace:
-    """Says on standard error what was skipped."""
+def load_trace(paths: Iterable[str], into: Callable[[Iterable[Record]], Loaded]) -> Loaded:
+    """`into` reads to the end, so a refusal comes before any output. Says what was skipped."""
     tally = Tally()
     try:
-        trace = assemble(read_records(paths, tally))
+        trace = into(read_records(paths, tally))
     except TraceError as error:
         raise Refusal(str(error)) from None
     for message in tally.notes():

@@ -31,8 +31,8 @@ class StoredSpans:
             if incident.is_notice:
                 self._overview.notices.add(incident)
                 continue
-            group = self._overview.faults.add(incident)
-            if 0 < self._limit < group.count:
+            alike = self._overview.faults.add(incident)
+            if 0 < self._limit < alike.count:
                 self.left_out += 1
                 continue
             hops = trace.all_hops(incident) if incident.more_hops else incident.hops
