@@ -11,11 +11,13 @@ import functools
 import json
 import operator
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,8 +27,9 @@ from benchmarks.timing import hardware, interleave, paired, print_table, spread
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES = (1, 8)
 VARIANTS = ("no check", *CHECKS, "tokensan")
+PROFILES = 9
 
-Ask = Callable[[int, bool], float]
+Ask = Callable[[int, bool], Any]
 
 
 @contextlib.contextmanager
@@ -51,26 +54,31 @@ def contestant(variant: str, options: argparse.Namespace, folder: Path) -> Itera
         ) as process,
     ):
 
-        def ask(batch: int, share: bool) -> float:
+        def ask(batch: int, profile: bool) -> Any:
             assert process.stdin and process.stdout
-            print(json.dumps([batch, share]), file=process.stdin, flush=True)
+            print(json.dumps([batch, profile]), file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
                 log.seek(0)
                 raise SystemExit(f"{variant} ended:\n{log.read()[-4000:]}")
-            return float(answer)
+            return json.loads(answer)
 
         yield ask
 
 
-def rows(contestants: dict[str, Ask], rounds: int, with_share: bool) -> Iterator[list[str]]:
+def rows(contestants: dict[str, Ask], rounds: int) -> Iterator[list[str]]:
     for batch in BATCHES:
         variants = {name: functools.partial(ask, batch, False) for name, ask in contestants.items()}
         plain, *checked = interleave(variants, rounds).values()
-        row = [str(batch), spread(plain)]
-        row += [spread(paired(operator.truediv, each, plain), 3) for each in checked]
-        if with_share:
-            row.append(spread([100 * contestants["tokensan"](batch, True) for _ in range(5)], 2))
-        yield row
+        shares = [spread(paired(operator.truediv, each, plain), 3) for each in checked]
+        yield [str(batch), spread(plain), *shares]
+
+
+def profile_rows(ask: Ask) -> Iterator[list[str]]:
+    columns = [[ask(batch, True) for _ in range(PROFILES)] for batch in BATCHES]
+    for name in columns[0][0]:
+        yield [name, *(f"{statistics.median(run[name] for run in runs):,.0f}" for runs in columns)]
+    shares = [[100 * (sum(run.values()) / run["step"] - 1) for run in runs] for runs in columns]
+    yield ["% of a step in tokensan", *(spread(each, 2) for each in shares)]
 
 
 def main() -> None:
@@ -100,15 +108,20 @@ def main() -> None:
             variant: stack.enter_context(contestant(variant, options, folder))
             for variant in VARIANTS
         }
-        with_share = not options.rig and options.device == "cpu"
         engine = f"vLLM {options.rig}" if options.rig else "The built-in engine"
         print(hardware(torch.device(options.device)))
         print_table(
             f"{engine}, {shown}, greedy: tokens a second, and each check's share of that. "
             f"The median of {options.rounds} interleaved rounds (and the quartiles)",
-            ["Batch", *VARIANTS, *(["% of a step in tokensan"] if with_share else [])],
-            rows(contestants, options.rounds, with_share),
+            ["Batch", *VARIANTS],
+            rows(contestants, options.rounds),
         )
+        if not options.rig and options.device == "cpu":
+            print_table(
+                f"Microseconds a step in each probe: the median of {PROFILES} runs",
+                ["Probe", *(f"Batch {batch}" for batch in BATCHES)],
+                profile_rows(contestants["tokensan"]),
+            )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""One contestant of `benchmarks.decode`. Answers each line `[batch, share]` with a number."""
+"""One contestant of `benchmarks.decode`. Answers each line `[batch, profile]` in JSON."""
 
 import contextlib
 import json
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -53,43 +54,46 @@ class Vllm:
 
 
 @contextlib.contextmanager
-def timing_probes(engine: BuiltIn, spent: list[float]) -> Iterator[None]:
+def timing_probes(engine: BuiltIn, spent: dict[str, float]) -> Iterator[None]:
     """Times every hook that has a listener, and the embedding probe less the lookup inside it."""
     from tokensan.probes import embedding
 
-    def timed(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
+    def timed(name: str, function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start = time.perf_counter()
             result = function(*arguments)
-            spent.append(sign * (time.perf_counter() - start))
+            seconds = time.perf_counter() - start
+            spent[name] += sign * seconds
             return result
 
         return call
 
     listeners = vars(engine.engine.hooks)
     with (
-        mock.patch.dict(listeners, {point: timed(each) for point, each in listeners.items()}),
-        mock.patch.object(torch, "embedding", timed(torch.embedding)),
-        mock.patch.object(embedding, "_embedding", timed(embedding._embedding, -1)),
+        mock.patch.dict(listeners, {name: timed(name, each) for name, each in listeners.items()}),
+        mock.patch.object(torch, "embedding", timed("embedding", torch.embedding)),
+        mock.patch.object(embedding, "_embedding", timed("embedding", embedding._embedding, -1)),
     ):
         yield
 
 
-def measure(engine: Any, batch: int, share: bool) -> float:
-    """Tokens a second while decoding, or the share of that time spent in tokensan."""
+def measure(engine: Any, batch: int, profile: bool) -> float | dict[str, float]:
+    """Tokens a second while decoding, or the microseconds of a step and of each probe in it."""
     for number in range(batch):
         engine.add(f"{time.monotonic_ns()}-{number}")
     for _ in range(WARM_STEPS):
         engine.step()
-    spent: list[float] = []
-    with timing_probes(engine, spent) if share else contextlib.nullcontext():
+    spent: dict[str, float] = defaultdict(float)
+    with timing_probes(engine, spent) if profile else contextlib.nullcontext():
         start = time.perf_counter()
         for _ in range(TIMED_STEPS):
             engine.step()
         seconds = time.perf_counter() - start
     while engine.is_busy():
         engine.step()
-    return sum(spent) / seconds if share else batch * TIMED_STEPS / seconds
+    if not profile:
+        return batch * TIMED_STEPS / seconds
+    return {name: each / TIMED_STEPS * 1e6 for name, each in {**spent, "step": seconds}.items()}
 
 
 def main(kind: str, model: str, variant: str) -> None:
@@ -99,7 +103,7 @@ def main(kind: str, model: str, variant: str) -> None:
         torch.embedding = checked_embedding(CHECKS[variant])
     engine = Vllm(model) if kind == "vllm" else BuiltIn(model, kind)
     for line in sys.stdin:
-        print(measure(engine, *json.loads(line)), file=answers, flush=True)
+        print(json.dumps(measure(engine, *json.loads(line))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

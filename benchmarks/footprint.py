@@ -24,6 +24,7 @@ from tokensan.probes.ledger import Ledger
 from tokensan.probes.sites import Batch, Request, Site
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
+from tokensan.tracer.writer import flush
 
 VOCAB = 1000
 MARKS = (25_000, 50_000, 75_000, 100_000)
@@ -96,3 +97,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TOKENSAN_TRACE_DIR"] = folder
         main()
+        flush()  # or its pending counts would bring the folder back at exit
