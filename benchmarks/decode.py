@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rig", metavar="VERSION", help="vLLM on its CPU rig, not our own engine")
     parser.add_argument("--model", help=f"default: {MODEL}; on a GPU, a small random one")
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         print("skipped: PyTorch sees no GPU")
