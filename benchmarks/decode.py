@@ -77,8 +77,12 @@ def profile_rows(ask: Ask) -> Iterator[list[str]]:
     columns = [[ask(batch, True) for _ in range(PROFILES)] for batch in BATCHES]
     for name in columns[0][0]:
         yield [name, *(f"{statistics.median(run[name] for run in runs):,.0f}" for runs in columns)]
-    shares = [[100 * (sum(run.values()) / run["step"] - 1) for run in runs] for runs in columns]
+    shares = [[percent_in_probes(**run) for run in runs] for runs in columns]
     yield ["% of a step in tokensan", *(spread(each, 2) for each in shares)]
+
+
+def percent_in_probes(step: float, **probes: float) -> float:
+    return 100 * sum(probes.values()) / step
 
 
 def main() -> None:
