@@ -113,8 +113,11 @@ def test_one_request_stops_a_stock_grpc_server(tmp_path):
 
 
 def test_drop_contains_it_over_grpc_beside_an_abort(tmp_path, alone):
-    requests = overlapping_requests()
-    with GrpcServer(V1_17, tmp_path, "drop", drafter="draft_model") as server:
+    # This server has no metrics, so the last request needs every block: one leaked, and it waits
+    # for ever. A digit is one token, a block holds 16, and vLLM keeps one block for itself.
+    requests = overlapping_requests() | {"filling": bystander(prompt="7" * 250, max_tokens=2)}
+    options = {"drafter": "draft_model", "num_gpu_blocks_override": 16 + 1}
+    with GrpcServer(V1_17, tmp_path, "drop", **options) as server:
         replies = server.overlap(**requests)
 
     reasons = {name: reply["finish_reason"] for name, reply in replies.items()}
@@ -123,6 +126,7 @@ def test_drop_contains_it_over_grpc_beside_an_abort(tmp_path, alone):
         "aborted": "abort",
         "faulty": "error",
         "later": "length",
+        "filling": "length",
     }
     assert replies["faulty"]["ended_at"] < replies["bystander"]["ended_at"]
     for name in ("bystander", "later"):

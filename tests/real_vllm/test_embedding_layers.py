@@ -33,8 +33,13 @@ def test_an_id_never_reads_the_next_lora_adapters_rows(start, runner):
 
 
 def test_position_and_token_type_tables_are_never_clamped_and_passed_on(start, runner):
+    overflows = {"position_embeddings": 1000, "token_type_embeddings": 1001}
+    stock = start(runner)
+    for name, value in overflows.items():
+        assert stock.call(LOOK_UP, name=name, ids=[5, value]) == [([5, value], [])]
+
     engine = start(runner, "clamp")
-    for name, value in (("position_embeddings", 1000), ("token_type_embeddings", 1001)):
+    for name, value in overflows.items():
         ((_, verdicts),) = engine.call(LOOK_UP, name=name, ids=[5, value])
         assert verdicts == [("request-1", "position_overflow", "failed")]
 

@@ -1,6 +1,7 @@
 """Runs in a rig: a faulty Generate that overlaps an Abort and two other streams.
 
-Arguments: the port, and JSON with the requests `bystander`, `aborted`, `faulty` and `later`.
+Arguments: the port, and JSON with the requests `bystander`, `aborted` and `faulty`. Any others are
+sent afterwards, one at a time.
 """
 
 import asyncio
@@ -47,7 +48,9 @@ async def main(port, requests):
             await begun.wait()
         await stub.Abort(messages.AbortRequest(request_ids=[requests["aborted"]["request_id"]]))
         replies = {name: await stream for name, stream in streams.items()}
-        replies["later"] = await generate(stub, requests["later"], asyncio.Event())
+        for name, body in requests.items():
+            if name not in streams:
+                replies[name] = await generate(stub, body, asyncio.Event())
     print(json.dumps(replies))
 
 
