@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import click
 
-from tokensan.tracer.reader import Tally, TraceError, read_records
-from tokensan.tracer.records import Record
+from tokensan.tracer.entry import Batch
+from tokensan.tracer.reader import Tally, TraceError, read_batches
 
 Loaded = TypeVar("Loaded")
 
@@ -21,11 +21,11 @@ def note(message: str) -> None:
     click.echo(f"tokensan: {message}", err=True)
 
 
-def load_trace(paths: Iterable[str], into: Callable[[Iterable[Record]], Loaded]) -> Loaded:
+def load_trace(paths: Iterable[str], into: Callable[[Iterable[Batch]], Loaded]) -> Loaded:
     """`into` reads to the end, so a refusal comes before any output. Says what was skipped."""
     tally = Tally()
     try:
-        trace = into(read_records(paths, tally))
+        trace = into(read_batches(paths, tally))
     except TraceError as error:
         raise Refusal(str(error)) from None
     for message in tally.notes():

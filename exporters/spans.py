@@ -23,7 +23,7 @@ from tokensan.tracer.text import printable
 
 Tags = dict[str, str | int | float | bool]
 
-RUN_EVENTS = (Event.PROBES, Event.POLICY_SWITCH, Event.PROBE_ERROR, Event.ENGINE_STOPPED)
+RUN_EVENTS = frozenset({Event.PROBES, Event.POLICY_SWITCH, Event.PROBE_ERROR, Event.ENGINE_STOPPED})
 MAX_TAG_LENGTH = 2048
 _MAX_TAGS = 64
 _NUMBERS = (int, float, bool)
@@ -132,7 +132,7 @@ def _caller(request: Record | None) -> tuple[int, int] | None:
 
 
 def _start(record: Record) -> int:
-    return min(max(round((seconds(record) or 0) * 1e6), 0), _LAST_MICROSECOND)
+    return min(max(round((seconds(record.get("time")) or 0) * 1e6), 0), _LAST_MICROSECOND)
 
 
 def _extent(incident: Incident) -> tuple[int, int]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from tokensan.exporters.spans import RUN_EVENTS, Span, SpanBuilder
-from tokensan.tracer.incidents import assemble
+from tokensan.tracer.entry import Batch, batch_of
+from tokensan.tracer.incidents import Trace
 from tokensan.tracer.overview import Overview
 from tokensan.tracer.records import Record
 from tokensan.tracer.spool import Spool
@@ -15,18 +16,18 @@ class StoredSpans:
     With a `limit`, only that many incidents of each cause and site become spans, oldest first.
     """
 
-    def __init__(self, records: Iterable[Record], limit: int = 0) -> None:
+    def __init__(self, records: Iterable[Record | Batch], limit: int = 0) -> None:
         self.left_out = 0
         self._limit = limit
         self._run_events = Spool()
-        self._trace = assemble(self._noting_run_events(records))
+        self._trace = Trace(self._noting_run_events(map(batch_of, records)))
         self._overview = Overview((), self._trace.history)
 
     def __iter__(self) -> Iterator[Span]:
         builder, trace = SpanBuilder(), self._trace
-        for group in self._run_events.finish():
-            for record in self._run_events.records(group):
-                yield from builder.of_run(record)
+        run_events = self._run_events.finish()
+        for row in range(len(run_events.marks)):
+            yield from builder.of_run(run_events.load(row).record)
         for incident in trace:
             if incident.is_notice:
                 self._overview.notices.add(incident)
@@ -35,15 +36,15 @@ class StoredSpans:
             if 0 < self._limit < alike.count:
                 self.left_out += 1
                 continue
-            hops = trace.all_hops(incident) if incident.more_hops else incident.hops
+            hops = (hop.record for hop in incident.all_hops())
             yield from builder.of_incident(incident, hops, trace.history)
 
     def totals(self) -> str:
         """What has been iterated, in the words of `explain`."""
         return self._overview.totals()
 
-    def _noting_run_events(self, records: Iterable[Record]) -> Iterator[Record]:
-        for record in records:
-            if record["event"] in RUN_EVENTS:
-                self._run_events.add(None, record)
-            yield record
+    def _noting_run_events(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            if events := [entry for entry in batch if entry.event in RUN_EVENTS]:
+                self._run_events.add(events, keys=[0] * len(events), marks=[0] * len(events))
+            yield batch

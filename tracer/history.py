@@ -1,5 +1,7 @@
 """What a trace says about its runs, as opposed to their requests."""
 
+import bisect
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from tokensan.tracer.schema import seconds
 
 _REMEMBERED = 1000  # of each kind of detail; counts stay exact
 _WHAT_PROBES_SAY = ("adapter", "model", "mode", "policy", "attached", "missing", "unguarded")
+_time_of = operator.attrgetter("time")
 
 
 class Stop(NamedTuple):
@@ -22,7 +25,7 @@ class Stop(NamedTuple):
 class Run:
     versions: dict[str, object] = field(default_factory=dict)
     model: str | None = None
-    stops: list[Stop] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)  # oldest first
 
 
 class History:
@@ -49,7 +52,9 @@ class History:
         elif event == Event.ENGINE_STOPPED:
             stops, self.has_stops = self._run(record).stops, True
             if len(stops) < _REMEMBERED:
-                stops.append(Stop(seconds(record) or 0, record.get("reason"), record.get("error")))
+                time = seconds(record.get("time")) or 0
+                stop = Stop(time, record.get("reason"), record.get("error"))
+                bisect.insort(stops, stop, key=_time_of)
         elif event in (Event.RUN_START, Event.PROBES):
             run = self._run(record)
             run.versions.update(record.get("versions") or {})
@@ -58,14 +63,13 @@ class History:
             if event == Event.PROBES and len(self.probes) < _REMEMBERED:
                 self.probes.setdefault(codec.encode([*map(record.get, _WHAT_PROBES_SAY)]), record)
 
-    def stop_after(self, record: Record) -> Stop | None:
-        """The first time that the record's run lost an engine, from then on."""
-        run = self.runs.get(record.get("run_id"))
+    def stop_after(self, run_id: str | None, time: str | None) -> Stop | None:
+        """The first time that the run lost an engine, from `time` on."""
+        run = self.runs.get(run_id)
         if run is None or not run.stops:
             return None
-        since = seconds(record) or 0
-        later = (stop for stop in run.stops if stop.time >= since)
-        return min(later, key=lambda stop: stop.time, default=None)
+        later = bisect.bisect_left(run.stops, seconds(time) or 0, key=_time_of)
+        return run.stops[later] if later < len(run.stops) else None
 
     def _run(self, record: Record) -> Run:
         return self.runs.setdefault(record.get("run_id"), Run())

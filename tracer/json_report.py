@@ -11,38 +11,37 @@ Write = Callable[[bytes], object]
 def write_json(trace: Trace, write: Write, request: str | None = None) -> int:
     """Writes `{"incidents": [...], "notices": [...]}`, and returns the number of incidents."""
     faults = 0
-    notices: list[int] = []  # their numbers: they are loaded again once the incidents are out
+    notices: list[range] = []  # their rows: they are loaded again once the incidents are out
     write(b'{"incidents": [')
     for incident in trace:
         if request is not None and not incident.concerns(request):
             continue
         if not incident.is_notice:
-            _write_incident(trace, incident, write, is_first=not faults)
+            _write_incident(incident, write, is_first=not faults)
             faults += 1
-        elif incident.number not in notices[-1:]:
-            notices.append(incident.number)
+        elif incident.rows not in notices[-1:]:
+            notices.append(incident.rows)
     write(b'\n], "notices": [' if faults else b'], "notices": [')
-    again = (each for number in notices for each in trace.numbered(number) if each.is_notice)
-    for index, notice in enumerate(again):
-        _write_incident(trace, notice, write, is_first=not index)
+    for index, notice in enumerate(each for each in trace.at(notices) if each.is_notice):
+        _write_incident(notice, write, is_first=not index)
     write(b"\n]}\n" if notices else b"]}\n")
     return faults
 
 
-def _write_incident(trace: Trace, incident: Incident, write: Write, *, is_first: bool) -> None:
-    fields = {
+def _write_incident(incident: Incident, write: Write, *, is_first: bool) -> None:
+    fields: dict[str, object] = {
         "request_id": incident.request_id,
         "value": incident.value,
         "cause": incident.cause,
         "origin": incident.origin,
         "outcome": incident.outcome,
-        "hops": [] if incident.more_hops else incident.hops,
+        "hops": [],
     }
-    encoded = (b"\n" if is_first else b",\n") + codec.encode(fields)
+    opening = (b"\n" if is_first else b",\n") + codec.encode(fields).removesuffix(b"]}")
     if not incident.more_hops:
-        write(encoded)
+        write(opening + b",".join([hop.json for hop in incident.all_hops()]) + b"]}")
         return
-    write(encoded.removesuffix(b"]}"))
-    for index, hop in enumerate(trace.all_hops(incident)):
-        write(b"," * (index > 0) + codec.encode(hop))
+    write(opening)
+    for index, hop in enumerate(incident.all_hops()):
+        write(b"," * (index > 0) + hop.json)
     write(b"]}")

@@ -2,33 +2,23 @@
 
 import lzma
 import os
-import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TextIO
 
-from tokensan.tracer import codec, sources
+from tokensan.tracer import sources
+from tokensan.tracer.entry import Batch
+from tokensan.tracer.lines import MAX_LINE_LENGTH, numbered_lines, search
 from tokensan.tracer.records import Record
-from tokensan.tracer.schema import TraceError, conform, is_record
+from tokensan.tracer.schema import TraceError
 from tokensan.tracer.text import counted, printable
 
-__all__ = ["MAX_LINE_LENGTH", "Tally", "TraceError", "parse_line", "read_records"]
+__all__ = ["MAX_LINE_LENGTH", "Tally", "TraceError", "parse_line", "read_batches", "read_records"]
 
-MAX_LINE_LENGTH = 16 << 20  # room for a recorded prompt of two million tokens
-_MAX_DEPTH = 100
-_MAX_FALSE_STARTS = 32  # in one line, which keeps the search linear
-_OBJECT_START = re.compile(r'\{\s*"')
-_PART_OF_A_RECORD = re.compile(r'\{\s*"v"|"(engine_request_id|run_id)\\?"\s*:|^\s*\{"?v?$')
-# Where Docker, journald and log shippers put the line that they wrap.
-_ENVELOPE_FIELDS = ("log", "message", "MESSAGE", "msg", "textPayload", "jsonPayload", "line")
-# What tells two records apart. Log shippers add and reorder fields, so the text cannot.
-_IDENTITY = (
-    *("time", "event", "run_id", "host", "pid", "rank", "engine_request_id", "request_id"),
-    *("call_id", "step", "position", "value", "cause", "action", "site", "outcome", "adapter"),
-)
+Paths = Iterable[str | os.PathLike[str]]
+
+_BATCH_LENGTH = 96 << 10  # in characters: small enough to stay in the processor's cache
 
 
 @dataclass
@@ -69,16 +59,16 @@ def parse_line(line: bytes | str) -> Record | None:
     Raises TraceError for a newer format version or an oversized line.
     """
     text = line if isinstance(line, str) else line.decode(errors="replace")
-    records, _ = _search(text)
-    if not records:
-        return None
-    conform(records[0])
-    return records[0]
+    entries, _ = search(text, Counter())
+    return entries[0].record if entries else None
 
 
-def read_records(
-    paths: Iterable[str | os.PathLike[str]], tally: Tally | None = None
-) -> Iterator[Record]:
+def read_records(paths: Paths, tally: Tally | None = None) -> Iterator[Record]:
+    """`read_batches`, one record at a time and decoded in full."""
+    return (entry.record for batch in read_batches(paths, tally) for entry in batch)
+
+
+def read_batches(paths: Paths, tally: Tally | None = None) -> Iterator[Batch]:
     """Each record in these files and folders, once. The path `-` is standard input.
 
     Raises TraceError for what cannot be read, and for text with no sign of tokensan in it, which
@@ -88,19 +78,29 @@ def read_records(
     names = [os.fspath(path) for path in paths]
     seen: set[int] = set()
     for file in _files(names, tally):
-        for record in _read_file(file, tally):
-            if mistyped := conform(record):
-                tally.mistyped.update(mistyped)
-            # Hashed as text, since Python gives -1 and -2 the same hash.
-            identity = hash(codec.encode([*map(record.get, _IDENTITY)]))
-            if identity in seen:
-                tally.duplicates += 1
-                continue
-            seen.add(identity)
-            tally.records += 1
-            yield record
+        for batch in _read_file(file, tally):
+            fresh = _unseen(batch, seen)
+            tally.duplicates += len(batch) - len(fresh)
+            tally.records += len(fresh)
+            yield fresh
     if not (tally.records or tally.own_messages) and (notes := tally.notes()):
         raise TraceError(f"no trace record in {', '.join(map(_shown, names))}: {'; '.join(notes)}")
+
+
+def _unseen(batch: Batch, seen: set[int]) -> Batch:
+    fresh = []
+    for entry in batch:
+        # Log shippers add and reorder fields, so the text cannot tell two records apart.
+        writer = entry.run_id, entry.host, entry.pid, entry.rank, entry.adapter
+        owner = entry.engine_request_id, entry.request_id, str(entry.call_id)
+        when = entry.time, entry.step, entry.position
+        value = str(entry.value)  # Python gives -1 and -2 the same hash
+        what = entry.event, value, entry.cause, entry.action, entry.site, entry.outcome
+        identity = hash((writer, owner, when, what))
+        if identity not in seen:
+            seen.add(identity)
+            fresh.append(entry)
+    return fresh
 
 
 def _files(paths: list[str], tally: Tally) -> list[str]:
@@ -118,24 +118,26 @@ def _files(paths: list[str], tally: Tally) -> list[str]:
     return files
 
 
-def _read_file(path: str, tally: Tally) -> Iterator[Record]:
-    place = ""
+def _read_file(path: str, tally: Tally) -> Iterator[Batch]:
+    batch: Batch = []
+    number = length = 0
     try:
         with sources.open_text(path) as file:
-            for number, line in _lines(file):
-                try:
-                    records, damaged = _search(line)
-                except TraceError:
-                    place = f":{number}"
-                    raise
-                yield from records
+            for number, line in numbered_lines(file):
+                entries, damaged = search(line, tally.mistyped)
+                batch += entries
                 if damaged:
                     tally.damaged_lines += 1
                     tally.first_damaged = tally.first_damaged or f"{_shown(path)}:{number}"
-                elif not records and line.strip("\ufeff\0\x1a[], \t\n"):
+                elif not entries and line.strip("\ufeff\0\x1a[], \t\n"):
                     tally.other_lines += 1
                     tally.own_messages += "tokensan: " in line
+                length += len(line)
+                if length > _BATCH_LENGTH:
+                    yield batch
+                    batch, length = [], 0
     except TraceError as error:
+        place = f":{number}" if number else ""
         raise TraceError(f"{_shown(path)}{place}: {error}") from None
     except (EOFError, zlib.error, lzma.LZMAError):
         tally.cut_files.append(_shown(path))
@@ -143,94 +145,7 @@ def _read_file(path: str, tally: Tally) -> Iterator[Record]:
         if error.errno is not None:
             raise _unreadable(path, error) from None
         tally.cut_files.append(_shown(path))  # gzip's and bz2's word for corrupt data
-
-
-def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    """Numbered lines, where an object indented over many lines, as by `jq`, is one."""
-    block: list[str] = []
-    start = size = 0
-    indent = ""
-    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), 1):
-        if block:
-            closes = line.startswith(indent + "}")
-            inside = line.startswith((indent + " ", indent + "\t")) and size <= MAX_LINE_LENGTH
-            if closes or inside:
-                block.append(line)
-                size += len(line)
-            if inside:
-                continue
-            yield start, "".join(block)
-            block = []
-            if closes:
-                continue
-        if len(line) < 20 and line.strip() == "{":
-            block, start, size, indent = [line], number, 0, line[: line.index("{")]
-        else:
-            yield number, line
-    if block:
-        yield start, "".join(block)
-
-
-def _search(line: str) -> tuple[list[Record], bool]:
-    """The records in a line, and whether it also holds the remains of one."""
-    if len(line) > MAX_LINE_LENGTH:
-        raise TraceError(
-            f"the line is longer than {MAX_LINE_LENGTH >> 20} MiB, the limit for one record; "
-            "remove it, or check that this is a trace"
-        )
-    start = line.find("{")
-    if start < 0:
-        return [], '"' in line and bool(_PART_OF_A_RECORD.search(line))
-    try:
-        value = codec.decode(line[start:])
-    except (ValueError, RecursionError):
-        value = None
-    if is_record(value) and (line.count("[") + line.count("{") < _MAX_DEPTH or _shallow(value)):
-        return [value], start > 0 and bool(_PART_OF_A_RECORD.search(line[:start]))
-    return _search_closely(line.replace("\0", ""))
-
-
-def _search_closely(line: str) -> tuple[list[Record], bool]:
-    """For braces in a log's prefix, text after a record, envelopes, and records run together."""
-    records: list[Record] = []
-    leftovers = []
-    damaged = False
-    used = at = false_starts = 0
-    while false_starts < _MAX_FALSE_STARTS and (match := _OBJECT_START.search(line, at)):
-        try:
-            value, at = codec.LENIENT.raw_decode(line, match.start())
-        except (ValueError, RecursionError):
-            at, false_starts = match.end(), false_starts + 1
-            continue
-        if not _shallow(value):
-            continue
-        found, broken = _unwrap(value)
-        damaged |= broken
-        if found:
-            records += found
-            leftovers.append(line[used : match.start()])
-            used = at
-    leftovers.append(line[used:])
-    return records, damaged or any(map(_PART_OF_A_RECORD.search, leftovers))
-
-
-def _unwrap(value: Any) -> tuple[list[Record], bool]:
-    if is_record(value):
-        return [value], False
-    for inner in map(value.get, _ENVELOPE_FIELDS):
-        if isinstance(inner, dict):
-            return _unwrap(inner)
-        if isinstance(inner, str) and "{" in inner:
-            return _search(inner)
-    return [], False
-
-
-def _shallow(value: object, room: int = _MAX_DEPTH) -> bool:
-    """Deeper nesting would exhaust the stack of whatever handles the record next."""
-    if not isinstance(value, dict | list):
-        return True
-    items = value.values() if isinstance(value, dict) else value
-    return room > 0 and all(_shallow(item, room - 1) for item in items)
+    yield batch
 
 
 def _shown(path: str) -> str:

@@ -19,11 +19,10 @@ _FIELDS_BY_TYPE = {
     list: "stack constraints attached unguarded prompt_token_ids",
     dict: "parameters constraint_values versions missing",
 }
-_TYPES = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in names.split()}
-
-# A trace has few layouts of field names and types, so each is checked once.
-_sound_layouts: set[tuple[object, ...]] = set()
-_MAX_LAYOUTS = 4096
+FIELD_TYPES = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in names.split()}
+MAX_DEPTH = 100
+_CONTAINERS = (list, dict)
+_COMMON = frozenset(COMMON_FIELDS)
 
 
 def is_record(value: Any) -> bool:
@@ -45,22 +44,30 @@ def is_record(value: Any) -> bool:
     return False
 
 
+def is_shallow(value: Any, room: int = MAX_DEPTH) -> bool:
+    """Deeper nesting would exhaust the stack of whatever handles the record next."""
+    for item in value.values() if type(value) is dict else value:
+        if type(item) in _CONTAINERS and (room == 1 or not is_shallow(item, room - 1)):
+            return False
+    return True
+
+
+def completed(record: Record) -> Record:
+    """Puts back the nulls that some log stores leave out."""
+    if not record.keys() >= _COMMON:
+        record.update({name: None for name in COMMON_FIELDS if name not in record})
+    return record
+
+
 def conform(record: Record) -> list[str]:
     """Adds missing common fields, nulls those of a wrong type, and returns the latter's names."""
-    layout = (*record, *map(type, record.values()))
-    if layout in _sound_layouts:
-        return []
     mistyped = [
         name
-        for name, value in record.items()
-        if value is not None and type(value) is not _TYPES.get(name, type(value))
+        for name, value in completed(record).items()
+        if value is not None and type(value) is not FIELD_TYPES.get(name, type(value))
     ]
-    missing = [name for name in COMMON_FIELDS if name not in record]
-    if not (mistyped or missing) and len(_sound_layouts) < _MAX_LAYOUTS and len(record) < 100:
-        _sound_layouts.add(layout)
-    record.update(dict.fromkeys(missing))
     for name in mistyped:
-        record[name] = _converted(record[name], _TYPES[name])
+        record[name] = _converted(record[name], FIELD_TYPES[name])
     return [name for name in mistyped if record[name] is None]
 
 
@@ -75,10 +82,12 @@ def _converted(value: object, kind: type) -> object:
     return None
 
 
-def seconds(record: Record) -> float | None:
-    """The record's time, in seconds since the epoch."""
+def seconds(time: str | None) -> float | None:
+    """A record's `time`, in seconds since the epoch."""
+    if time is None:
+        return None
     try:
-        moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))  # for Python 3.10
+        moment = datetime.fromisoformat(time.replace("Z", "+00:00"))  # for Python 3.10
         return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp()
-    except (AttributeError, KeyError, ValueError, OverflowError):
+    except (ValueError, OverflowError):
         return None

@@ -17,6 +17,7 @@ from tokensan.tracer.schema import TraceError
 from tokensan.tracer.trace_file import STEM
 
 STANDARD_INPUT = "-"
+_BUFFER_BYTES = 64 << 10
 
 # Also what logrotate and the kubelet make of these names: x.log.1, x.log-20260101.gz.
 _TRACE_OR_LOG = re.compile(rf"^{STEM}.*|.*\.(jsonl|ndjson|log)([.-].*)?", re.IGNORECASE | re.DOTALL)
@@ -63,7 +64,7 @@ def open_text(path: str) -> Iterator[TextIO]:
             stream = io.BufferedReader(sys.stdin.buffer)  # type: ignore[type-var,unused-ignore]
             stack.callback(stream.detach)
         else:
-            stream = stack.enter_context(open(path, "rb"))
+            stream = stack.enter_context(open(path, "rb", _BUFFER_BYTES))
         head = stream.peek(8)
         for magic, name in _UNREADABLE.items():
             if head.startswith(magic):

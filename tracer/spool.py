@@ -4,113 +4,88 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
-from tokensan.tracer import codec
-from tokensan.tracer.records import Record
+from tokensan.tracer.entry import Batch, Entry, restored
 from tokensan.tracer.schema import TraceError, seconds
 
 _MEMORY_BYTES = 32 << 20  # so that the usual trace needs no disk, which may be full
-_WRITE_BYTES = 64 << 10
-_NO_RECORD = -1
-_SHARED_STACK_BYTES = 4 << 20
+_READ_BYTES = 16 << 10  # the record wanted next is mostly the one written next
 
 
 class Spool:
-    """Records beyond the first few megabytes wait in a nameless temporary file."""
+    def __init__(self) -> None:
+        self._bytes = _Bytes()
+        self._keys, self._marks, self._times = array("q"), array("q"), array("d")
+        self._sizes = array("q", [0])
+
+    def add(self, entries: Batch, keys: list[int], marks: list[int]) -> None:
+        """Entries with one key are a group. A mark is what can be known of one without loading."""
+        self._keys.extend(keys)
+        self._marks.extend(marks)
+        time = self._times[-1] if self._times else 0.0  # with no time, an entry keeps its place
+        self._times.extend([time := seconds(entry.time) or time for entry in entries])
+        encoded = [entry.json for entry in entries]
+        self._sizes.extend(map(len, encoded))
+        self._bytes.append(b"".join(encoded))
+
+    def finish(self) -> "Rows":
+        import numpy as np  # not at the top, where it would delay the start of `tokensan run`
+
+        by_time = np.argsort(self._times, kind="stable")
+        keys = np.array(self._keys)[by_time]
+        _, oldest, group = np.unique(keys, return_index=True, return_inverse=True)
+        order = by_time[np.argsort(oldest[group], kind="stable")]
+        bounds = np.append(0, np.cumsum(np.bincount(group)[np.argsort(oldest)]))
+        marks, offsets = np.array(self._marks)[order], np.cumsum(self._sizes)
+        return Rows(bounds.data, marks.data, order.data, offsets.data, self._bytes)
+
+
+@dataclass
+class Rows:
+    """The entries of a Spool, group after group from the oldest, each group in order of time."""
+
+    bounds: memoryview  # the first row of each group, and then the number of rows
+    marks: memoryview  # by row
+    _order: memoryview
+    _offsets: memoryview
+    _bytes: "_Bytes"
+
+    def load(self, row: int) -> Entry:
+        number = self._order[row]
+        return restored(self._bytes.read(self._offsets[number], self._offsets[number + 1]))
+
+
+class _Bytes:
+    """Beyond the first few megabytes, they wait in a nameless temporary file."""
 
     def __init__(self) -> None:
-        self._buffer = bytearray()
         self._descriptor: int | None = None
-        self._on_disk = 0
-        # A stack is most of a record, and a trace has few different ones: each is kept once.
-        self._stacks: list[list[str]] = []
-        self._stack_numbers: dict[bytes, int] = {}
-        self._stack_bytes = 0
-        # By record number:
-        self._offsets = array("q", [0])
-        self._times = array("d")
-        self._previous = array("q")  # in the same group
-        # By group number:
-        self._last = array("q")
-        self._starts = array("d")
-        self._groups: dict[Hashable, int] = {}
+        self._window: bytes | bytearray = bytearray()  # until there is a file, everything
+        self._window_start = 0
 
-    def add(self, key: Hashable, record: Record) -> None:
-        """A key of None makes a group of this record alone."""
-        time = seconds(record)
-        if time is None:  # it then keeps its place in the file
-            time = self._times[-1] if self._times else 0.0
-        group = len(self._last)
-        if key is not None:
-            group = self._groups.setdefault(key, group)
-        if group == len(self._last):
-            self._last.append(_NO_RECORD)
-            self._starts.append(time)
-        elif time < self._starts[group]:
-            self._starts[group] = time
-        self._previous.append(self._last[group])
-        self._last[group] = len(self._times)
-        self._times.append(time)
-        self._buffer += codec.encode(self._with_shared_stack(record))
-        self._offsets.append(self._on_disk + len(self._buffer))
-        if len(self._buffer) > (_WRITE_BYTES if self._on_disk else _MEMORY_BYTES):
-            self._spill()
-
-    def finish(self) -> "array[int]":
-        """Ends the adding, and returns the groups' numbers, oldest first."""
-        self._groups.clear()
-        return array("q", sorted(range(len(self._last)), key=self._starts.__getitem__))
-
-    def records(self, group: int) -> Iterator[Record]:
-        """In order of time."""
-        numbers = [self._last[group]]
-        while (previous := self._previous[numbers[-1]]) != _NO_RECORD:
-            numbers.append(previous)
-        if len(numbers) > 1:
-            numbers.reverse()
-            numbers.sort(key=self._times.__getitem__)
-        return map(self._load, numbers)
-
-    def _with_shared_stack(self, record: Record) -> Record:
-        stack = record.get("stack")
-        if not stack:
-            return record
-        encoded = codec.encode(stack)
-        number = self._stack_numbers.get(encoded)
-        if number is None:
-            if self._stack_bytes + len(encoded) > _SHARED_STACK_BYTES:
-                return record
-            self._stack_bytes += len(encoded)
-            number = self._stack_numbers[encoded] = len(self._stacks)
-            self._stacks.append(stack)
-        lighter = record.copy()
-        lighter["stack"] = number
-        return lighter
-
-    def _load(self, number: int) -> Record:
-        start, end = self._offsets[number], self._offsets[number + 1]
-        if self._descriptor is not None and start < self._on_disk:
-            encoded = os.pread(self._descriptor, end - start, start)
-        else:
-            encoded = bytes(self._buffer[start - self._on_disk : end - self._on_disk])
-        record: Record = codec.decode(encoded)
-        if type(record.get("stack")) is int:
-            record["stack"] = self._stacks[record["stack"]]
-        return record
-
-    def _spill(self) -> None:
+    def append(self, data: bytes) -> None:
+        if self._descriptor is None:
+            self._window += data
+            if len(self._window) <= _MEMORY_BYTES:
+                return
+            data, self._window = bytes(self._window), b""
         try:
             if self._descriptor is None:
                 with tempfile.TemporaryFile() as file:
                     self._descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self._descriptor)
-            with open(self._descriptor, "ab", closefd=False) as appender:
-                appender.write(self._buffer)
+            while data:
+                data = data[os.write(self._descriptor, data) :]
         except OSError as error:
             raise TraceError(
                 f"a trace this large needs room for a temporary file ({error.strerror}); "
                 "set TMPDIR to a folder that has it"
             ) from None
-        self._on_disk += len(self._buffer)
-        self._buffer.clear()
+
+    def read(self, start: int, end: int) -> bytes:
+        at = self._window_start
+        if self._descriptor is not None and (start < at or end > at + len(self._window)):
+            self._window = os.pread(self._descriptor, max(end - start, _READ_BYTES), start)
+            self._window_start = at = start
+        return bytes(self._window[start - at : end - at])

@@ -7,9 +7,15 @@ import lzma
 import zipfile
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from tests.support.traces import FIXTURE, hop, jsonl
+from tests.support.traces import FIXTURE, explain, hop, jsonl
+from tokensan.tracer import codec
+from tokensan.tracer.entry import read_quickly
 from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line, read_records
+from tokensan.tracer.records import COMMON_FIELDS
+from tokensan.tracer.schema import conform, is_record
 
 TEXT = FIXTURE.read_text()
 LINES = TEXT.splitlines()
@@ -172,3 +178,54 @@ def test_a_missing_path_and_an_empty_folder_are_refused(tmp_path):
 def test_one_line_parses_from_bytes_or_text():
     assert parse_line(LINES[0]) == parse_line(b"\xff " + LINES[0].encode()) == RECORDS[0]
     assert parse_line("INFO started") is None
+
+
+def test_nulls_that_a_log_store_dropped_come_back(read):
+    sparse = [
+        {name: value for name, value in each.items() if value is not None} for each in RECORDS
+    ]
+    assert read(jsonl(sparse))[0] == [dict.fromkeys(COMMON_FIELDS) | each for each in sparse]
+
+
+@pytest.mark.parametrize("value", ["YWJj", {"event": "forged"}, 7])
+@pytest.mark.parametrize("name", ["json", "decoded"])
+def test_a_field_named_like_the_reader_s_own_is_only_a_field(read, name, value):
+    record = hop(**{name: value})
+    assert read(jsonl([record])) == ([record], "")
+    assert json.loads(explain([record], "--json").stdout)["incidents"][0]["hops"] == [record]
+
+
+def test_an_integer_too_long_for_python_is_a_damaged_line(read):
+    records, notes = read(json.dumps(hop())[:-1] + f', "x": {"9" * 5000}}}\n' + TEXT)
+    assert records == RECORDS and "1 cut or damaged line" in notes
+
+
+def test_envelopes_without_end_are_one_line_with_no_record(read):
+    line = json.dumps(hop())
+    for _ in range(400):  # escaped like this, they grow slowly
+        line = '{"log": "' + line.replace("\\", r"\u005c").replace('"', r"\u0022") + '"}'
+    assert len(line) < MAX_LINE_LENGTH
+    assert read(f"{line}\n{TEXT}") == (RECORDS, "skipped 1 line with no trace record")
+
+
+SPLINTERS = ["\\", r"\q", r"\u12", r"\ud800", '"', "{", "[", "]", ",", ".5", "0", "e9", "é", "null"]
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from(LINES),
+    st.floats(0, 1),
+    st.integers(0, 3),
+    st.sampled_from(SPLINTERS) | st.characters(max_codepoint=0x7F),
+)
+def test_the_quick_read_takes_only_what_the_full_read_leaves_unchanged(line, at, removed, inserted):
+    start = int(at * len(line))
+    line = line[:start] + inserted + line[start + removed :]
+    if entry := read_quickly(line):
+        record = json.loads(line, parse_float=codec.LENIENT.parse_float)
+        assert is_record(record) and conform(record) == []
+        assert entry.record == record and entry.json.decode().isprintable()
+
+
+def test_all_that_the_writer_makes_is_read_quickly():
+    assert all(read_quickly(line + "\n") for line in LINES)
