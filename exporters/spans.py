@@ -4,7 +4,6 @@ Spans here are plain data, whichever way they leave. Every id is a digest of the
 supervisor, a sidecar and a later `tokensan export` all build the same trace.
 """
 
-import functools
 import hashlib
 import itertools
 import re
@@ -18,7 +17,7 @@ from tokensan.tracer.history import History
 from tokensan.tracer.incidents import Incident
 from tokensan.tracer.narrative import what_happened
 from tokensan.tracer.records import Event, Record
-from tokensan.tracer.schema import seconds
+from tokensan.tracer.schema import FIELD_TYPES, seconds
 from tokensan.tracer.text import printable
 
 Tags = dict[str, str | int | float | bool]
@@ -182,16 +181,13 @@ def _tags(fields: Iterable[tuple[str, Any]], prefix: str = "tokensan.") -> Tags:
         if value is None or name in _NOT_TAGS:
             continue
         kind = type(value)
-        if kind is list or kind is dict:
-            value, kind = codec.encode(value).decode(), str
         if kind is str:
             is_fit = len(value) <= MAX_TAG_LENGTH and value.isprintable()
+        elif kind is list or kind is dict:
+            value = codec.encode(value).decode()  # printable already
+            is_fit = len(value) <= MAX_TAG_LENGTH
         else:
             is_fit = kind in _NUMBERS and -(2**63) <= value < 2**63
-        tags[_key(prefix, name)] = value if is_fit else printable(value, MAX_TAG_LENGTH)
+        key = prefix + (name if name in FIELD_TYPES else printable(name))
+        tags[key] = value if is_fit else printable(value, MAX_TAG_LENGTH)
     return tags if len(tags) <= _MAX_TAGS else dict(itertools.islice(tags.items(), _MAX_TAGS))
-
-
-@functools.lru_cache(maxsize=256)
-def _key(prefix: str, name: str) -> str:
-    return prefix + printable(name)

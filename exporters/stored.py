@@ -36,7 +36,9 @@ class StoredSpans:
             if 0 < self._limit < alike.count:
                 self.left_out += 1
                 continue
-            hops = (hop.record for hop in incident.all_hops())
+            hops = (
+                (hop.record for hop in incident.all_hops()) if incident.more_hops else incident.hops
+            )
             yield from builder.of_incident(incident, hops, trace.history)
 
     def totals(self) -> str:

@@ -33,6 +33,7 @@ class Incident:
         self.outline = outline
         self.rows = rows
         self._held, self._load = held, load
+        self._hops: list[Record] | None = None
 
     @property
     def request_id(self) -> str | None:
@@ -49,7 +50,9 @@ class Incident:
     @property
     def hops(self) -> list[Record]:
         """Oldest first, one for each rank that reported."""
-        return [self._entry(place).record for place in self.outline.hops]
+        if self._hops is None:
+            self._hops = [self._entry(place).record for place in self.outline.hops]
+        return self._hops
 
     @property
     def more_hops(self) -> int:
