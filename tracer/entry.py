@@ -53,6 +53,17 @@ Batch = list[Entry]
 _OWN_FIELDS = [name for name in Entry.__struct_fields__ if name not in ("json", "decoded")]
 
 
+class _AnyArray(msgspec.Struct, array_like=True, gc=False):
+    """With no fields, it checks the type and skips the contents."""
+
+
+class _AnyObject(msgspec.Struct, gc=False):
+    pass
+
+
+_UNREAD: dict[type, type] = {list: _AnyArray, dict: _AnyObject}
+
+
 def _decoder(fields: Iterable[tuple[Any, ...]]) -> Callable[[bytes], Any]:
     kind = msgspec.defstruct("Entry", fields, bases=(Entry,), kw_only=True)
     return msgspec.json.Decoder(kind).decode
@@ -60,7 +71,9 @@ def _decoder(fields: Iterable[tuple[Any, ...]]) -> Callable[[bytes], Any]:
 
 # msgspec checks these while it parses: that known fields have their types, and that none of the
 # common ones is missing.
-_decode_well_typed = _decoder((name, kind | None, None) for name, kind in FIELD_TYPES.items())
+_decode_well_typed = _decoder(
+    (name, _UNREAD.get(kind, kind) | None, None) for name, kind in FIELD_TYPES.items()
+)
 _decode_complete = _decoder(
     (name, Any if name in _OWN_FIELDS else msgspec.Raw) for name in COMMON_FIELDS
 )
@@ -68,13 +81,16 @@ _decode_complete = _decoder(
 
 def read_quickly(text: str) -> Entry | None:
     """The entry, if `text` is one record as the writer makes them. None decides nothing."""
-    if len(text) > _LONGEST_QUICK_READ or not (text.isascii() and text.startswith("{")):
+    if len(text) > _LONGEST_QUICK_READ or not text.isascii():
+        return None
+    if not text.startswith("{") or '"event"' not in text:  # spares a log's lines a failed parse
         return None
     json = text.encode().rstrip()
     # JSON allows no other control character.
     if 0x09 in json or 0x0A in json or 0x0D in json or 0x7F in json:
         return None
-    if brackets(json) >= MAX_DEPTH:
+    # No value is nested deeper than there are brackets. This is far faster than count().
+    if len(json) - len(json.replace(b"[", b"").replace(b"{", b"")) >= MAX_DEPTH:
         return None
     try:
         found = _decode_well_typed(json)
@@ -85,11 +101,6 @@ def read_quickly(text: str) -> Entry | None:
     entry: Entry = found
     entry.json, entry.decoded = json, None
     return entry
-
-
-def brackets(json: bytes) -> int:
-    """No value in `json` is nested deeper than this."""
-    return len(json) - len(json.replace(b"[", b"").replace(b"{", b""))  # far faster than count()
 
 
 def entry_of(record: Record) -> Entry:

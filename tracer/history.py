@@ -63,12 +63,12 @@ class History:
             if event == Event.PROBES and len(self.probes) < _REMEMBERED:
                 self.probes.setdefault(codec.encode([*map(record.get, _WHAT_PROBES_SAY)]), record)
 
-    def stop_after(self, run_id: str | None, time: str | None) -> Stop | None:
+    def stop_after(self, run_id: str | None, time: float) -> Stop | None:
         """The first time that the run lost an engine, from `time` on."""
         run = self.runs.get(run_id)
         if run is None or not run.stops:
             return None
-        later = bisect.bisect_left(run.stops, seconds(time) or 0, key=_time_of)
+        later = bisect.bisect_left(run.stops, time, key=_time_of)
         return run.stops[later] if later < len(run.stops) else None
 
     def _run(self, record: Record) -> Run:

@@ -9,6 +9,7 @@ from tokensan.tracer.entry import Batch, Entry, batch_of, entry_of
 from tokensan.tracer.history import History, Stop
 from tokensan.tracer.outline import Case, Outline, is_hop, is_outside, likenesses
 from tokensan.tracer.records import ABOUT_THE_RUN, Record, Severity
+from tokensan.tracer.schema import seconds
 from tokensan.tracer.spool import Spool
 
 QUIET_SECONDS = 1.0
@@ -29,6 +30,7 @@ class Incident:
         self.origin = outline.origin  # None if no hop is in the trace
         self.outcome = outline.outcome
         self.is_notice = outline.is_notice
+        self.stop: Stop | None = None  # if the engine stopped while this was open
         self.resumed = False  # an IncidentTracker gave out an earlier part of this incident
         self.outline = outline
         self.rows = rows
@@ -69,11 +71,6 @@ class Incident:
         """The `faulty_request` record."""
         return None if self.outline.request is None else self._entry(self.outline.request).record
 
-    @property
-    def stop(self) -> Stop | None:
-        """If the engine stopped while this was open."""
-        return self.outline.stop
-
     def concerns(self, name: str) -> bool:
         """Whether `name` is this request's id, the client's or the engine's."""
         return name in (self.request_id, self._entry(self.outline.first).engine_request_id)
@@ -84,6 +81,12 @@ class Incident:
             return map(self._entry, self.outline.hops)
         of_notices = self.first.get("severity") == Severity.NOTICE
         return (entry for entry in map(self._load, self.rows) if is_hop(entry, of_notices))
+
+    def look_for_a_stop(self, history: History, time_at: Callable[[int], float]) -> None:
+        """`time_at` gives the time of the record at a place."""
+        exposure = self.outline.exposure
+        if exposure is not None and (stop := exposure.stop(history, time_at)):
+            self.stop, self.outcome = stop, exposure.outcome
 
     def _entry(self, place: int) -> Entry:
         entry = self._held.get(place)
@@ -127,18 +130,24 @@ class Trace:
         """The incidents that have these `rows`."""
         # A flood is a few cases many times over, so each is worked out once.
         known: dict[bytes, list[Outline]] = {}
-        room, load, marks = _REMEMBERED_ROWS, self._rows.load, self._rows.marks
+        room, history = _REMEMBERED_ROWS, self.history
+        load, marks, times = self._rows.load, self._rows.marks, self._rows.times
         for rows in cases:
             likeness = marks[rows.start : rows.stop].tobytes()
             outlines, held = known.get(likeness), {}
             if outlines is None:
                 case = Case(map(load, rows))
-                outlines, held = case.outlines(self.history), case.held
-                if case.general and len(rows) <= room:
-                    known[likeness] = outlines
+                outlines, held = case.outlines(), case.held
+                if case.general:
                     room -= len(rows)
+                    known[likeness] = outlines
+                    if room < 0:
+                        known, room = {}, _REMEMBERED_ROWS
             for outline in outlines:
-                yield Incident(outline, held, rows, load)
+                incident = Incident(outline, held, rows, load)
+                if history.has_stops:
+                    incident.look_for_a_stop(history, times[rows.start :].__getitem__)
+                yield incident
 
 
 def assemble(records: Iterable[Record | Batch]) -> Trace:
@@ -190,8 +199,9 @@ class IncidentTracker:
         resumed = key in self._given_out
         if resumed and not (case.hops or case.notices):
             return  # a request that went on has ended, and its incident was told long ago
-        for outline in case.outlines(self.history):
+        for outline in case.outlines():
             incident = Incident(outline, case.held, range(case.count), case.held.__getitem__)
+            incident.look_for_a_stop(self.history, lambda at: seconds(case.held[at].time) or 0)
             incident.resumed = resumed and not incident.is_notice
             self._closed.append(incident)
         if case.hops or not case.notices:

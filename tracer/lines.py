@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, TextIO
 
 from tokensan.tracer import codec
-from tokensan.tracer.entry import Entry, brackets, entry_of, read_quickly
-from tokensan.tracer.schema import MAX_DEPTH, TraceError, conform, is_record, is_shallow
+from tokensan.tracer.entry import Entry, entry_of, read_quickly
+from tokensan.tracer.schema import TraceError, conform, is_record, is_shallow
 
 MAX_LINE_LENGTH = 16 << 20  # room for a recorded prompt of two million tokens
 _MAX_FALSE_STARTS = 32  # in one line, which keeps the search linear
@@ -67,7 +67,7 @@ def search(line: str, mistyped: Counter[str], room: int = _MAX_ENVELOPES) -> Fou
         value = codec.decode(rest)
     except (ValueError, RecursionError):
         value = None
-    if value and (brackets(rest.encode(errors="replace")) < MAX_DEPTH or is_shallow(value)):
+    if value and is_shallow(value):
         entries, broken = _unwrap(value, mistyped, room)
         if entries:
             return entries, damaged or broken

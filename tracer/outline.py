@@ -1,12 +1,12 @@
 """Works out what the records of one request, or one call, amount to."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokensan.tracer.entry import Batch, Entry
 from tokensan.tracer.history import History, Stop
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
-from tokensan.tracer.schema import seconds
 
 _HOPS_PER_SITE = 256  # held for one incident: sixteen ranks' worth of what the writer admits
 _MAX_SITES = 64
@@ -15,7 +15,8 @@ _CALL_SECONDS = 5.0  # a stop any later has nothing to do with a call
 # Plain strings, since looking up an enum's member costs more than the comparison it serves.
 _REQUEST, _OUTCOME, _NOTICE = Event.REQUEST.value, Event.OUTCOME.value, Severity.NOTICE.value
 _UNKNOWN, _PAST_END = Cause.UNKNOWN.value, Outcome.PAST_END.value
-_BY_A_STOP = (Outcome.RAISED.value, Outcome.ENGINE_STOPPED.value)
+_STOPPED = Outcome.ENGINE_STOPPED.value
+_BY_A_STOP = (Outcome.RAISED.value, _STOPPED)
 _UNREPAIRED = (Action.OBSERVED.value, Action.RAISED.value)
 # With no outcome record, the gravest action decides.
 _OUTCOME_OF_ACTION = {
@@ -26,6 +27,21 @@ _OUTCOME_OF_ACTION = {
     Action.DROPPED.value: Outcome.CONTINUED.value,
     Action.SUBSTITUTED.value: Outcome.CONTINUED.value,
 }
+
+
+class Exposure(NamedTuple):
+    """An incident that a stop of its engine would end. Whether one did is a matter of times."""
+
+    run_id: str | None
+    opened: int  # a place
+    call_made: int | None  # a place; None for a request
+    outcome: str  # if one did
+
+    def stop(self, history: History, time_at: Callable[[int], float]) -> Stop | None:
+        stop = history.stop_after(self.run_id, time_at(self.opened))
+        if stop is None or self.call_made is None:
+            return stop
+        return stop if stop.time - time_at(self.call_made) < _CALL_SECONDS else None
 
 
 @dataclass(slots=True)
@@ -43,7 +59,7 @@ class Outline:
     named_by: int | None  # the first with a `request_id`
     request: int | None
     has_ending: bool
-    stop: Stop | None
+    exposure: Exposure | None
 
 
 def likenesses(entries: Batch) -> list[int]:
@@ -60,7 +76,9 @@ def likenesses(entries: Batch) -> list[int]:
                 entry.action,
                 entry.outcome,
                 entry.host,
+                entry.run_id,
                 entry.request_id is None,
+                entry.engine_request_id is None,
                 is_outside(entry.value, entry.bound),
             )
         )
@@ -85,7 +103,7 @@ class Case:
         self.notices: list[int] = []
         self.request: int | None = None
         self.ending: int | None = None
-        self.general = True  # until a time or a step has a say in an outline
+        self.general = True  # until the steps have a say in an outline
         self.count = 0
         self._sites: dict[tuple[str, bool], int] = {}
         self._left_out = [0, 0]  # faults and notices
@@ -115,16 +133,16 @@ class Case:
             (self.notices if is_notice else self.hops).append(place)
         self.held[place] = entry
 
-    def outlines(self, history: History) -> list[Outline]:
+    def outlines(self) -> list[Outline]:
         """A request's faults are one incident, and its notices another."""
         found = []
         if self.hops or not self.notices:
-            found.append(self._outline(self.hops, False, history))
+            found.append(self._outline(self.hops, False))
         if self.notices:
-            found.append(self._outline(self.notices, True, history))
+            found.append(self._outline(self.notices, True))
         return found
 
-    def _outline(self, hops: list[int], of_notices: bool, history: History) -> Outline:
+    def _outline(self, hops: list[int], of_notices: bool) -> Outline:
         held = self.held
         if len(hops) > 1:
             self._correct_for_clocks(hops)
@@ -142,19 +160,18 @@ class Case:
                 break
         first = places[0] if bad is None else bad
         outcome = None if ending is None else held[ending].outcome
-        stop = None
-        if history.has_stops and not of_notices and (not outcome or outcome in _BY_A_STOP):
-            self.general = False
+        exposure = None
+        if not of_notices and (not outcome or outcome in _BY_A_STOP):
             is_call = named_by is None and held[first].engine_request_id is None
-            stop = _fatal_stop(held[places[0]], held[places[-1]], is_call, history)
+            if not is_call or held[places[-1]].action in _UNREPAIRED:
+                call_made = places[-1] if is_call else None
+                exposure = Exposure(held[first].run_id, places[0], call_made, outcome or _STOPPED)
         if of_notices and self._outcome_of(self.hops) == Outcome.REQUEST_FAILED:
             outcome = _PAST_END  # steps that were in flight when the request failed
-        if not outcome:
-            outcome = Outcome.ENGINE_STOPPED.value if stop else self._outcome_of(hops)
         return Outline(
             cause=cause,
             origin=held[first].event if hops else None,
-            outcome=outcome,
+            outcome=outcome or self._outcome_of(hops),
             is_notice=of_notices or outcome == _PAST_END,
             hops=hops,
             more_hops=self._left_out[of_notices],
@@ -163,7 +180,7 @@ class Case:
             named_by=named_by,
             request=self.request,
             has_ending=ending is not None,
-            stop=stop,
+            exposure=exposure,
         )
 
     def _correct_for_clocks(self, hops: list[int]) -> None:
@@ -180,11 +197,3 @@ class Case:
             if action in actions:
                 return outcome
         return Outcome.UNKNOWN.value
-
-
-def _fatal_stop(first: Entry, last: Entry, is_call: bool, history: History) -> Stop | None:
-    stop = history.stop_after(first.run_id, first.time)
-    if stop is None or not is_call:
-        return stop
-    is_recent = last.action in _UNREPAIRED and stop.time - (seconds(last.time) or 0) < _CALL_SECONDS
-    return stop if is_recent else None

@@ -37,8 +37,9 @@ class Spool:
         _, oldest, group = np.unique(keys, return_index=True, return_inverse=True)
         order = by_time[np.argsort(oldest[group], kind="stable")]
         bounds = np.append(0, np.cumsum(np.bincount(group)[np.argsort(oldest)]))
-        marks, offsets = np.array(self._marks)[order], np.cumsum(self._sizes)
-        return Rows(bounds.data, marks.data, order.data, offsets.data, self._bytes)
+        marks, times = np.array(self._marks)[order], np.array(self._times)[order]
+        offsets = np.cumsum(self._sizes)
+        return Rows(bounds.data, marks.data, times.data, order.data, offsets.data, self._bytes)
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Rows:
 
     bounds: memoryview  # the first row of each group, and then the number of rows
     marks: memoryview  # by row
+    times: memoryview  # by row
     _order: memoryview
     _offsets: memoryview
     _bytes: "_Bytes"

@@ -159,7 +159,6 @@ CHOICES = {
 def test_an_incident_among_its_look_alikes_is_what_it_is_alone(name, has_stop):
     """A trace reuses one case's outline for others like it, so no field may go unnoticed."""
     choose = random.Random(0).choice
-    stops = [stopped(run_id="stopped", time=at(1e6))] * has_stop
     for _ in range(40):
         pattern = [{key: choose(values) for key, values in CHOICES.items()} for _ in range(3)]
         cases = []
@@ -172,6 +171,7 @@ def test_an_incident_among_its_look_alikes_is_what_it_is_alone(name, has_stop):
                     each["request_id"] = case[0]["request_id"]
                 each["request_id"] = each["request_id"] and f"r{number}"
             cases.append(json.loads(json.dumps(case)))
+        stops = [stopped(run_id="stopped", time=cases[3][-1]["time"])] * has_stop
         together = assemble([*itertools.chain(*cases), *stops])
         alone = [incident for case in cases for incident in assemble([*case, *stops])]
         assert [*map(told, together)] == [*map(told, alone)]
