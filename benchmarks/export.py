@@ -1,4 +1,4 @@
-"""How soon spans arrive, what a bad collector adds to the exit, and what a large export takes.
+"""How soon spans arrive, what a bad collector adds to the exit, and what many spans take.
 
 python -m benchmarks.export [--records 1000000]
 """
@@ -7,9 +7,8 @@ import argparse
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
-from benchmarks.reader import BASELINE, SHAPES, lines, measure
+from benchmarks.reader import BASELINE, measure, write_trace
 from tests.exporters.collectors import PROTOCOLS, Collector
 from tests.exporters.traces import SERVER, ask
 from tests.support.wrapped import python, running, wait_until, wrapped
@@ -61,16 +60,22 @@ def live(folder: str) -> None:
             print(f"{protocol}: a collector that is {manner} adds {added:.2f} s to the exit")
 
 
-def stored(folder: str, largest: int) -> None:
-    path = Path(folder, "trace.jsonl")
-    for shape, events in SHAPES.items():
-        for count in (largest // 10, largest):
-            with path.open("w") as file:
-                file.writelines(lines(count, events))
-            _, baseline, _ = measure("-c", BASELINE, str(path))
-            _, cpu, peak = measure("-m", "tokensan.cli", "export", str(path), "--output", "-")
-            figures = f"{cpu:.1f} s of CPU, {cpu / baseline:.1f} x json.loads, {peak:.0f} MB"
-            print(f"--output, {count:,} records as {shape}: {figures}", flush=True)
+class Sink(Collector):
+    """Takes every span and keeps none, so that the time is the sender's."""
+
+    def _take(self, request: object, headers: object) -> bool:
+        return True
+
+
+def stored(folder: str, count: int) -> None:
+    path = write_trace(folder, "chains", count)
+    baseline, _, _ = measure("-c", BASELINE, path)
+    export = ("-m", "tokensan.cli", "export", path, "--limit", "0")
+    with Sink("grpc") as sink:
+        for name, flags in (("a file", ("--output", "-")), ("a gRPC collector", ())):
+            wall, _, peak = measure(*export, *flags, **sink.variables)
+            figures = f"{wall:.1f} s, {wall / baseline:.1f} x json.loads, {peak:.0f} MB"
+            print(f"every span of {count:,} records, to {name}: {figures}", flush=True)
 
 
 def main() -> None:

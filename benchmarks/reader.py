@@ -1,4 +1,4 @@
-"""Time and peak memory of `tokensan explain` on large traces, in every output mode.
+"""Time and peak memory of `tokensan explain` and `tokensan export` on large traces.
 
     python benchmarks/reader.py [--records 1000000] [--shape chains]
 
@@ -6,6 +6,7 @@ The baseline is a process that only passes each line of the same file to `json.l
 """
 
 import argparse
+import gzip
 import json
 import os
 import subprocess
@@ -28,13 +29,14 @@ CHAIN = (
     Event.EMBEDDING,
     Event.OUTCOME,
 )
-# The events of one incident. One record to an incident is the worst case for the index.
-SHAPES = {"chains": CHAIN, "single-hops": (Event.EMBEDDING,)}
 STACK = [
     f"/usr/lib/python3/dist-packages/vllm/v1/worker/gpu_model_runner.py:{line} in execute_model"
     for line in range(3000, 3008)
 ]
-BASELINE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
+BASELINE = """import gzip, json, sys
+for line in (gzip.open if sys.argv[1].endswith(".gz") else open)(sys.argv[1], "rt"):
+    json.loads(line)"""
+COMMANDS = ("explain", "explain --markdown", "explain --json", "export --output -")
 
 
 def lines(count: int, events: tuple[Event, ...]) -> Iterator[str]:
@@ -64,13 +66,46 @@ def lines(count: int, events: tuple[Event, ...]) -> Iterator[str]:
         yield json.dumps(record) + "\n"
 
 
-def measure(*arguments: str) -> tuple[float, float, float]:
+def chains(count: int) -> Iterator[str]:
+    return lines(count, CHAIN)
+
+
+def single_hops(count: int) -> Iterator[str]:
+    """The worst case: each record is an incident, and is still open when the engine stops."""
+    yield from lines(count - 1, (Event.EMBEDDING,))
+    stop = {"v": 1, "time": "2100-01-01", "event": Event.ENGINE_STOPPED, "run_id": "benchmark"}
+    yield json.dumps(stop) + "\n"
+
+
+def docker_log(count: int) -> Iterator[str]:
+    return (json.dumps({"log": line, "stream": "stderr"}) + "\n" for line in chains(count))
+
+
+SHAPES = {"chains": chains, "gzip": chains, "docker": docker_log, "single-hops": single_hops}
+
+
+def write_trace(folder: str, shape: str, count: int) -> str:
+    path = Path(folder, "trace.jsonl.gz" if shape == "gzip" else "trace.jsonl")
+    with gzip.open(path, "wt", 1) if shape == "gzip" else path.open("w") as file:
+        file.writelines(SHAPES[shape](count))
+    os.sync()  # or the first command would pay for the writing
+    return str(path)
+
+
+def measure(*arguments: str, **variables: str) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of CPU, and peak megabytes."""
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{' '.join(arguments)} failed")
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+            env=os.environ | variables,
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            errors.seek(0)
+            sys.exit(f"{' '.join(arguments)} failed: {errors.read()}")
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
@@ -79,19 +114,17 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=1_000_000, help="of the larger traces")
     parser.add_argument("--shape", choices=SHAPES, help="default: each in turn")
     options = parser.parse_args()
-    print(f"{'trace':12}{'records':>10}  {'mode':11}{'wall s':>7}{'CPU s':>7}{'ratio':>7}{'MB':>6}")
+    print(f"{'trace':12}{'records':>10}  {'command':19}{'wall s':>7}{'ratio':>7}{'MB':>6}")
     for shape in [options.shape] if options.shape else SHAPES:
         for count in (options.records // 10, options.records):
             with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, "trace.jsonl")
-                with path.open("w") as file:
-                    file.writelines(lines(count, SHAPES[shape]))
-                _, baseline, _ = measure("-c", BASELINE, str(path))
-                for flags in ((), ("--json",), ("--markdown",)):
-                    wall, cpu, peak = measure("-m", "tokensan.cli", "explain", str(path), *flags)
-                    mode = flags[0] if flags else "text"
-                    figures = f"{wall:7.1f}{cpu:7.1f}{cpu / baseline:7.1f}{peak:6.0f}"
-                    print(f"{shape:12}{count:10,}  {mode:11}{figures}", flush=True)
+                path = write_trace(folder, shape, count)
+                baseline, _, _ = measure("-c", BASELINE, path)
+                print(f"{shape:12}{count:10,}  {'json.loads':19}{baseline:7.1f}", flush=True)
+                for command in COMMANDS:
+                    wall, _, peak = measure("-m", "tokensan.cli", *command.split(), path)
+                    figures = f"{wall:7.1f}{wall / baseline:7.1f}{peak:6.0f}"
+                    print(f"{shape:12}{count:10,}  {command:19}{figures}", flush=True)
 
 
 if __name__ == "__main__":
