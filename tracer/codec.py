@@ -33,3 +33,11 @@ def encode(value: object) -> bytes:
     except (UnicodeError, OverflowError, TypeError):
         pass
     return json.dumps(value, separators=(",", ":"), default=str).encode()
+
+
+def compact(encoded: bytes) -> bytes:
+    """Without spaces between the tokens, as from `encode`, and with no decoding."""
+    try:
+        return msgspec.json.format(encoded, indent=-1)
+    except msgspec.DecodeError:
+        return encode(decode(encoded))

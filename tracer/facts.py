@@ -2,6 +2,7 @@
 
 import re
 
+from tokensan.tracer import codec
 from tokensan.tracer.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import OF_LOGITS, Event, Record
 from tokensan.tracer.text import printable
@@ -10,6 +11,7 @@ from tokensan.tracer.text import printable
 _NOT_MASKS = ("stop", "stop_token_ids", "min_tokens")
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
 _MAX_NAMES = 12
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class Facts:
@@ -18,7 +20,8 @@ class Facts:
         self.first = incident.first
         self.is_call = incident.request_id is None
         self.request: Record = incident.request or {}
-        self.parameters: Record = self.request.get("parameters") or {}
+        parameters = self.request.get("parameters") or {}
+        self.parameters: Record = {name: _as_number(value) for name, value in parameters.items()}
         self.constraints = [printable(name) for name in self.request.get("constraints") or ()]
         # The hop that named the cause, which need not be the origin.
         self.witness = next(
@@ -103,6 +106,13 @@ class Facts:
         frames = [str(frame) for frame in self.first.get("stack") or ()]
         own = [frame for frame in frames if not _LIBRARY_PATH.match(frame)] or frames
         return short_frame(own[-1]) if own else None
+
+
+def _as_number(value: object) -> object:
+    """Parameters are numbers, which some log stores turn into text."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return codec.decode(value)
+    return value
 
 
 def _is_draft(hop: Record) -> bool:

@@ -39,9 +39,9 @@ def _write_incident(incident: Incident, write: Write, *, is_first: bool) -> None
     }
     opening = (b"\n" if is_first else b",\n") + codec.encode(fields).removesuffix(b"]}")
     if not incident.more_hops:
-        write(opening + b",".join([hop.json for hop in incident.all_hops()]) + b"]}")
+        write(opening + b",".join([codec.compact(hop.json) for hop in incident.all_hops()]) + b"]}")
         return
     write(opening)
     for index, hop in enumerate(incident.all_hops()):
-        write(b"," * (index > 0) + hop.json)
+        write(b"," * (index > 0) + codec.compact(hop.json))
     write(b"]}")

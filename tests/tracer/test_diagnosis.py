@@ -156,3 +156,10 @@ def test_a_cause_from_elsewhere_is_passed_on():
 )
 def test_what_drop_would_do_follows_from_where_the_id_stood(fields, promise):
     assert f"with policy drop {promise}" in report(hop(policy="trace", action="observed", **fields))
+
+
+def test_parameters_that_a_log_store_turned_into_text_still_count():
+    masked = described(constraints=["structured_outputs"], min_tokens="10")
+    assert "with min_tokens=10" in report(masked, hop(cause="all_masked_logits"))
+    extreme = described(repetition_penalty="1e-40", temperature="0.7")
+    assert "which repetition_penalty=1e-40 can" in report(extreme, hop(cause="parameter_overflow"))

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import random
@@ -185,3 +186,11 @@ def test_counting_a_flood_loads_only_the_first_of_each_kind(monkeypatch):
     )
     assert [incident.outcome for incident in trace] == ["request_failed"] * 100
     assert len(loaded) == 2
+
+
+def test_no_room_for_the_temporary_file_is_a_refusal_that_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", 100)
+    monkeypatch.setattr(spool.tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "wb"))
+    result = explain([hop()])
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "No space left" in result.stderr and "set TMPDIR" in result.stderr

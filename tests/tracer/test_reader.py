@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.traces import FIXTURE, explain, hop, jsonl
+from tests.support.traces import FIXTURE, explain, hop, jsonl, tokensan
 from tokensan.tracer import codec
 from tokensan.tracer.entry import read_quickly
 from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line, read_records
@@ -229,3 +229,9 @@ def test_the_quick_read_takes_only_what_the_full_read_leaves_unchanged(line, at,
 
 def test_all_that_the_writer_makes_is_read_quickly():
     assert all(read_quickly(line + "\n") for line in LINES)
+
+
+@pytest.mark.parametrize("form", ["jq", "an array", "docker's envelope"])
+def test_the_json_report_does_not_keep_the_spacing_of_its_input(form):
+    reports = [tokensan("explain", "-", "--json", stdin=text) for text in (FORMS[form], TEXT)]
+    assert reports[0].stdout == reports[1].stdout and '"hops":[{"v":1,' in reports[0].stdout
