@@ -46,13 +46,13 @@ def _unspecialised(function: Callable[..., Any]) -> Any:
 
 
 @_inline
-def _span(ends: tl.tensor, row: tl.tensor) -> Any:
+def _span(ends: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     start = tl.load(ends + row - 1, mask=row > 0, other=0).to(tl.int64)
     return start, tl.load(ends + row).to(tl.int64)
 
 
 @_inline
-def _at(values: tl.tensor, row: tl.tensor, default: tl.constexpr) -> Any:
+def _at(values: tl.tensor, row: tl.tensor, default: tl.constexpr) -> tl.tensor:
     value = tl.full((), default, tl.int64)
     if values is not None:
         value = tl.load(values + row).to(tl.int64)
@@ -63,7 +63,7 @@ def _at(values: tl.tensor, row: tl.tensor, default: tl.constexpr) -> Any:
 def _claim_slot(
     control: tl.tensor, slots: tl.tensor, dirty: tl.tensor, board_rows: tl.tensor, site: tl.tensor,
     row: tl.tensor
-) -> Any:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Return the slot, and whether it is free: a step's first finding there is the one kept."""
     place = tl.load(control + _BUFFER).to(tl.int64) * _SITES + site
     slot = slots + (place * board_rows + row) * _SLOT
@@ -111,7 +111,7 @@ def _seal(
 def _load_block(
     ids: tl.tensor, stride: tl.tensor, columns: tl.tensor, length: tl.tensor, exempt: tl.tensor,
     drafts: tl.tensor, bound: tl.tensor
-) -> Any:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     inside = columns < length
     values = tl.load(ids + columns * stride, mask=inside, other=0).to(tl.int64)
     floor = tl.where(columns >= length - drafts, -1, 0)

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import typing_extensions
 
 from tests.support.wrapped import FAULTS, finish, install_adapter, python, stored, wrapped
 
@@ -71,7 +72,8 @@ def test_an_install_works_outside_the_checkout(origin, source, wheel, tmp_path):
 def test_another_environment_is_guarded_and_keeps_its_own_packages(tmp_path):
     interpreter, site = empty_environment(tmp_path / "env")
     install_adapter(site, "typing_extensions", f"{FAULTS}\ndef attach(module): fault(module.OWNER)")
-    (site / "typing_extensions.py").write_text("OWNER = 'theirs'")
+    theirs = Path(typing_extensions.__file__).read_text()  # structlog needs it on Python 3.10
+    (site / "typing_extensions.py").write_text(f"{theirs}\nOWNER = 'theirs'")
     program = """
         import importlib.util, sys, typing_extensions
         print("structlog" in sys.modules, importlib.util.find_spec("click"))
