@@ -222,7 +222,7 @@ def test_the_quick_read_takes_only_what_the_full_read_leaves_unchanged(line, at,
     start = int(at * len(line))
     line = line[:start] + inserted + line[start + removed :]
     if entry := read_quickly(line):
-        record = json.loads(line, parse_float=codec.LENIENT.parse_float)
+        record = json.loads(line.rstrip(), parse_float=codec.LENIENT.parse_float)
         assert is_record(record) and conform(record) == []
         assert entry.record == record and entry.json.decode().isprintable()
 
