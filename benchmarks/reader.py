@@ -34,12 +34,17 @@ STACK = [
     for line in range(3000, 3008)
 ]
 BASELINE = """import gzip, json, sys
-for line in (gzip.open if sys.argv[1].endswith(".gz") else open)(sys.argv[1], "rt"):
-    json.loads(line)"""
+path = sys.argv[1]
+if path.endswith(".log"):
+    for line in open(path, encoding="utf-16"):
+        json.loads(line[line.index("{") :])
+else:
+    for line in (gzip.open if path.endswith(".gz") else open)(path, "rt"):
+        json.loads(line)"""
 COMMANDS = ("explain", "explain --markdown", "explain --json", "export --output -")
 
 
-def lines(count: int, events: tuple[Event, ...]) -> Iterator[str]:
+def lines(count: int, events: tuple[Event, ...], host: str = "server") -> Iterator[str]:
     start = datetime(2026, 1, 1, tzinfo=timezone.utc)
     for number in range(count):
         request, place = divmod(number, len(events))
@@ -54,7 +59,7 @@ def lines(count: int, events: tuple[Event, ...]) -> Iterator[str]:
             "step": request,
             "cause": "all_masked_logits",
             "policy": "drop",
-            "host": "server",
+            "host": host,
             "pid": 4242,
         }
         if events[place] == Event.REQUEST:
@@ -81,12 +86,32 @@ def docker_log(count: int) -> Iterator[str]:
     return (json.dumps({"log": line, "stream": "stderr"}) + "\n" for line in chains(count))
 
 
-SHAPES = {"chains": chains, "gzip": chains, "docker": docker_log, "single-hops": single_hops}
+def server_log(count: int) -> Iterator[str]:
+    return (f"(EngineCore pid=4242) {line}" for line in chains(count))
+
+
+def two_hosts(count: int) -> Iterator[str]:
+    """One file after the other, so the halves of an incident are far apart."""
+    requests = count // (2 * len(CHAIN) - 2)
+    yield from lines(count - requests * (len(CHAIN) - 2), CHAIN)
+    yield from lines(requests * (len(CHAIN) - 2), CHAIN[1:-1], host="worker")
+
+
+SHAPES = {
+    "chains": chains,
+    "gzip": chains,
+    "docker": docker_log,
+    "utf-16-log": server_log,
+    "two-hosts": two_hosts,
+    "single-hops": single_hops,
+}
+FILE_NAMES = {"gzip": "trace.jsonl.gz", "utf-16-log": "server.log"}
 
 
 def write_trace(folder: str, shape: str, count: int) -> str:
-    path = Path(folder, "trace.jsonl.gz" if shape == "gzip" else "trace.jsonl")
-    with gzip.open(path, "wt", 1) if shape == "gzip" else path.open("w") as file:
+    path = Path(folder, FILE_NAMES.get(shape, "trace.jsonl"))
+    saved_as = {"encoding": "utf-16", "newline": "\r\n"} if shape == "utf-16-log" else {}
+    with gzip.open(path, "wt", 1) if shape == "gzip" else path.open("w", **saved_as) as file:
         file.writelines(SHAPES[shape](count))
     os.sync()  # or the first command would pay for the writing
     return str(path)
