@@ -69,11 +69,11 @@ class Sink(Collector):
 
 def stored(folder: str, count: int) -> None:
     path = write_trace(folder, "chains", count)
-    baseline, _, _ = measure("-c", BASELINE, path)
+    baseline, _ = measure("-c", BASELINE, path)
     export = ("-m", "tokensan.cli", "export", path, "--limit", "0")
     with Sink("grpc") as sink:
         for name, flags in (("a file", ("--output", "-")), ("a gRPC collector", ())):
-            wall, _, peak = measure(*export, *flags, **sink.variables)
+            wall, peak = measure(*export, *flags, **sink.variables)
             figures = f"{wall:.1f} s, {wall / baseline:.1f} x json.loads, {peak:.0f} MB"
             print(f"every span of {count:,} records, to {name}: {figures}", flush=True)
 

@@ -117,8 +117,8 @@ def write_trace(folder: str, shape: str, count: int) -> str:
     return str(path)
 
 
-def measure(*arguments: str, **variables: str) -> tuple[float, float, float]:
-    """Seconds on the clock, seconds of CPU, and peak megabytes."""
+def measure(*arguments: str, **variables: str) -> tuple[float, float]:
+    """Seconds on the clock, and peak megabytes."""
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
@@ -131,7 +131,7 @@ def measure(*arguments: str, **variables: str) -> tuple[float, float, float]:
         if status:
             errors.seek(0)
             sys.exit(f"{' '.join(arguments)} failed: {errors.read()}")
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
+    return time.perf_counter() - started, usage.ru_maxrss / 1000
 
 
 def main() -> None:
@@ -144,10 +144,10 @@ def main() -> None:
         for count in (options.records // 10, options.records):
             with tempfile.TemporaryDirectory() as folder:
                 path = write_trace(folder, shape, count)
-                baseline, _, _ = measure("-c", BASELINE, path)
+                baseline, _ = measure("-c", BASELINE, path)
                 print(f"{shape:12}{count:10,}  {'json.loads':19}{baseline:7.1f}", flush=True)
                 for command in COMMANDS:
-                    wall, _, peak = measure("-m", "tokensan.cli", *command.split(), path)
+                    wall, peak = measure("-m", "tokensan.cli", *command.split(), path)
                     figures = f"{wall:7.1f}{wall / baseline:7.1f}{peak:6.0f}"
                     print(f"{shape:12}{count:10,}  {command:19}{figures}", flush=True)
 

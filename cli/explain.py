@@ -6,7 +6,7 @@ import sys
 import click
 
 from tokensan.cli.traces import Refusal, load_trace, note
-from tokensan.tracer.incidents import assemble
+from tokensan.tracer.incidents import Trace
 from tokensan.tracer.json_report import write_json
 from tokensan.tracer.markdown_report import render_markdown
 from tokensan.tracer.overview import Overview
@@ -39,7 +39,7 @@ def explain(
         raise click.UsageError(
             "give a PATH: a trace file, a folder, a log, or - for standard input"
         )
-    trace = load_trace(paths or ("-",), assemble)
+    trace = load_trace(paths or ("-",), Trace)
     try:
         if as_json:
             output = _BufferedOutput()

@@ -10,7 +10,7 @@ from tokensan.cli.replay_client import Answer, Result, Server, ServerError
 from tokensan.cli.replay_request import Body
 from tokensan.cli.traces import Refusal, load_trace, note
 from tokensan.tracer import narrative
-from tokensan.tracer.incidents import Incident, Trace, assemble
+from tokensan.tracer.incidents import Incident, Trace
 from tokensan.tracer.records import Cause, Outcome, Record
 from tokensan.tracer.text import counted, printable
 
@@ -36,7 +36,7 @@ def replay(
         server = Server(url, api_key)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--url") from None
-    incident, recorded = _choose(load_trace([path], assemble), request)
+    incident, recorded = _choose(load_trace([path], Trace), request)
     body, lost = replay_request.rebuild(recorded)
     if lost:
         note(f"going without {printable(', '.join(lost))}, which a replay cannot send")

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from tokensan.exporters.spans import RUN_EVENTS, Span, SpanBuilder
-from tokensan.tracer.entry import Batch, batch_of
+from tokensan.tracer.entry import Batch
 from tokensan.tracer.incidents import Trace
 from tokensan.tracer.overview import Overview
-from tokensan.tracer.records import Record
 from tokensan.tracer.spool import Spool
 
 
@@ -16,11 +15,11 @@ class StoredSpans:
     With a `limit`, only that many incidents of each cause and site become spans, oldest first.
     """
 
-    def __init__(self, records: Iterable[Record | Batch], limit: int = 0) -> None:
+    def __init__(self, batches: Iterable[Batch], limit: int = 0) -> None:
         self.left_out = 0
         self._limit = limit
         self._run_events = Spool()
-        self._trace = Trace(self._noting_run_events(map(batch_of, records)))
+        self._trace = Trace(self._noting_run_events(batches))
         self._overview = Overview((), self._trace.history)
 
     def __iter__(self) -> Iterator[Span]:
@@ -36,9 +35,7 @@ class StoredSpans:
             if 0 < self._limit < alike.count:
                 self.left_out += 1
                 continue
-            hops = (
-                (hop.record for hop in incident.all_hops()) if incident.more_hops else incident.hops
-            )
+            hops = (hop.record for hop in incident.all_hops())
             yield from builder.of_incident(incident, hops, trace.history)
 
     def totals(self) -> str:

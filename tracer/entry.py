@@ -109,10 +109,6 @@ def entry_of(record: Record) -> Entry:
     return Entry(*fields)
 
 
-def batch_of(source: Record | Batch) -> Batch:
-    return source if isinstance(source, list) else [entry_of(source)]
-
-
 def restored(json: bytes) -> Entry:
     """The entry that had this `json`, which now has all the common fields."""
     try:

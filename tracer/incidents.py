@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
-from tokensan.tracer.entry import Batch, Entry, batch_of, entry_of
+from tokensan.tracer.entry import Batch, Entry, entry_of
 from tokensan.tracer.history import History, Stop
 from tokensan.tracer.outline import Case, Outline, is_hop, is_outside, likenesses
 from tokensan.tracer.records import ABOUT_THE_RUN, Record, Severity
@@ -110,6 +110,7 @@ class Trace:
     """A stored trace. Iterating gives its incidents and notices, oldest first, one at a time."""
 
     def __init__(self, batches: Iterable[Batch]) -> None:
+        """Takes records in any order, and any number of them."""
         self.history = History()
         spool, alone = Spool(), itertools.count()
         for batch in batches:
@@ -148,11 +149,6 @@ class Trace:
                 if history.has_stops:
                     incident.look_for_a_stop(history, times[rows.start :].__getitem__)
                 yield incident
-
-
-def assemble(records: Iterable[Record | Batch]) -> Trace:
-    """Takes records in any order, and any number of them."""
-    return Trace(map(batch_of, records))
 
 
 class IncidentTracker:

@@ -38,7 +38,7 @@ def _write_incident(incident: Incident, write: Write, *, is_first: bool) -> None
         "hops": [],
     }
     opening = (b"\n" if is_first else b",\n") + codec.encode(fields).removesuffix(b"]}")
-    if not incident.more_hops:
+    if not incident.more_hops:  # one write is quicker, but the others may not fit in memory
         write(opening + b",".join([codec.compact(hop.json) for hop in incident.all_hops()]) + b"]}")
         return
     write(opening)

@@ -14,9 +14,7 @@ from tokensan.tracer.records import Record
 from tokensan.tracer.schema import TraceError
 from tokensan.tracer.text import counted, printable
 
-__all__ = ["MAX_LINE_LENGTH", "Tally", "TraceError", "parse_line", "read_batches", "read_records"]
-
-Paths = Iterable[str | os.PathLike[str]]
+__all__ = ["MAX_LINE_LENGTH", "Tally", "TraceError", "parse_line", "read_batches"]
 
 _BATCH_LENGTH = 96 << 10  # in characters: small enough to stay in the processor's cache
 
@@ -63,12 +61,9 @@ def parse_line(line: bytes | str) -> Record | None:
     return entries[0].record if entries else None
 
 
-def read_records(paths: Paths, tally: Tally | None = None) -> Iterator[Record]:
-    """`read_batches`, one record at a time and decoded in full."""
-    return (entry.record for batch in read_batches(paths, tally) for entry in batch)
-
-
-def read_batches(paths: Paths, tally: Tally | None = None) -> Iterator[Batch]:
+def read_batches(
+    paths: Iterable[str | os.PathLike[str]], tally: Tally | None = None
+) -> Iterator[Batch]:
     """Each record in these files and folders, once. The path `-` is standard input.
 
     Raises TraceError for what cannot be read, and for text with no sign of tokensan in it, which

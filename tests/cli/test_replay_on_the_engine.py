@@ -5,8 +5,7 @@ import json
 import pytest
 
 from tests.support.engine import TRIGGER, VOCAB_SIZE, defect_flags, server, write_tiny_model
-from tests.support.traces import jsonl, tokensan
-from tokensan.tracer.reader import read_records
+from tests.support.traces import jsonl, read_records, tokensan
 from tokensan.tracer.records import Event
 
 

@@ -12,10 +12,10 @@ from tests.support.engine import (
     listen,
     new_engine,
 )
+from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.probes import builtin
 from tokensan.probes.errors import InvalidTokenError
-from tokensan.tracer.incidents import assemble
 
 SHORT = BYSTANDER | {"max_tokens": 12}
 RECOVERED = "sample_recovered_tokens_return"

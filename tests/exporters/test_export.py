@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from tests.exporters.collectors import Collector
 from tests.exporters.traces import hop, lines, outcome, record
+from tests.support.traces import batches
 from tests.support.wrapped import TIMEOUT, TOKENSAN, finish, running, wait_until
 from tokensan.cli import export as export_command
 from tokensan.cli.main import main
@@ -140,7 +141,7 @@ def test_memory_grows_by_far_less_than_500_bytes_a_record(monkeypatch):
         tracemalloc.start()
         try:
             with open(os.devnull, "wb") as file:
-                stored = StoredSpans(hop(str(number)) for number in range(count))
+                stored = StoredSpans(batches(hop(str(number)) for number in range(count)))
                 assert write_jaeger_file(stored, file) == 2 * count
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from tests.exporters.traces import CHAIN, hop, outcome, record
+from tests.support.traces import batches
 from tokensan.exporters.collector import as_sdk_span
 from tokensan.exporters.jaeger_file import write_jaeger_file
 from tokensan.exporters.spans import MAX_TAG_LENGTH, SpanBuilder
@@ -19,7 +20,7 @@ TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
 def spans_of(*records):
-    return list(StoredSpans(records))
+    return list(StoredSpans(batches(records)))
 
 
 def jaeger_file(spans):

@@ -10,9 +10,9 @@ import torch
 from tests.support import wrapped
 from tests.support.bare_guard import configured
 from tests.support.forked import forked
+from tests.support.traces import assemble
 from tokensan import probes
 from tokensan.probes import InvalidTokenError, add_listener, check_ids, remove_listener
-from tokensan.tracer.incidents import assemble
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOY = EXAMPLES / "toy_engine"

@@ -4,9 +4,8 @@ import struct
 
 import pytest
 
-from tests.support.traces import call, described, hop
+from tests.support.traces import assemble, call, described, hop
 from tokensan.tracer.diagnosis import advice, describe_cause
-from tokensan.tracer.incidents import assemble
 from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.report import render_incident
 

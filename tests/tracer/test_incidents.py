@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from tests.support.traces import at, call, described, explain, hop, outcome, record
+from tests.support.traces import assemble, at, call, described, explain, hop, outcome, record
 from tokensan.tracer import spool
 from tokensan.tracer.entry import restored
-from tokensan.tracer.incidents import IncidentTracker, assemble
+from tokensan.tracer.incidents import IncidentTracker
 from tokensan.tracer.records import Event
 
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.traces import FIXTURE, explain, hop, jsonl, tokensan
+from tests.support.traces import FIXTURE, explain, hop, jsonl, read_records, tokensan
 from tokensan.tracer import codec
 from tokensan.tracer.entry import read_quickly
-from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line, read_records
+from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line
 from tokensan.tracer.records import COMMON_FIELDS
 from tokensan.tracer.schema import conform, is_record
 
