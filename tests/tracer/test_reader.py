@@ -1,10 +1,13 @@
 import bz2
 import codecs
+import functools
 import gzip
 import io
 import json
 import lzma
+import sys
 import zipfile
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 from tests.support.traces import FIXTURE, explain, hop, jsonl, read_records, tokensan
 from tokensan.tracer import codec
 from tokensan.tracer.entry import read_quickly
+from tokensan.tracer.lines import search
 from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line
 from tokensan.tracer.records import COMMON_FIELDS
 from tokensan.tracer.schema import conform, is_record
@@ -200,12 +204,16 @@ def test_an_integer_too_long_for_python_is_a_damaged_line(read):
     assert records == RECORDS and "1 cut or damaged line" in notes
 
 
-def test_envelopes_without_end_are_one_line_with_no_record(read):
+def test_envelopes_without_end_are_one_line_with_no_record(read, request):
+    request.addfinalizer(functools.partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)  # Python's default, which an import may have raised
     line = json.dumps(hop())
-    for _ in range(400):  # escaped like this, they grow slowly
+    for _ in range(600):  # escaped like this, they grow slowly
         line = '{"log": "' + line.replace("\\", r"\u005c").replace('"', r"\u0022") + '"}'
     assert len(line) < MAX_LINE_LENGTH
     assert read(f"{line}\n{TEXT}") == (RECORDS, "skipped 1 line with no trace record")
+    with pytest.raises(RecursionError):  # the control: no limit on envelopes
+        search(line, Counter(), room=1000)
 
 
 SPLINTERS = ["\\", r"\q", r"\u12", r"\ud800", '"', "{", "[", "]", ",", ".5", "0", "e9", "é", "null"]
