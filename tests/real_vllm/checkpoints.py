@@ -63,7 +63,7 @@ def eagle(vocab=SMALL_VOCAB):
 
     def weights():
         random = np.random.default_rng(2)
-        return {"fc.weight": _linear(random, HIDDEN, 2 * HIDDEN), **_layer(random, "layers.0")}
+        return {"fc.weight": linear(random, HIDDEN, 2 * HIDDEN), **layer(random, "layers.0")}
 
     return save(f"eagle-{vocab}", config("Llama", vocab, layers=1), weights)
 
@@ -122,7 +122,7 @@ def _qwen3(vocab):
     weights = {"lm_head.weight": head, "model.norm.weight": np.ones(HIDDEN, np.float32)}
     for index in range(2):
         prefix = f"model.layers.{index}"
-        weights |= _layer(random, prefix)
+        weights |= layer(random, prefix)
         weights[f"{prefix}.input_layernorm.weight"] = np.ones(HIDDEN, np.float32)
         weights[f"{prefix}.self_attn.q_norm.weight"] = np.ones(HEAD_SIZE, np.float32)
         weights[f"{prefix}.self_attn.k_norm.weight"] = np.ones(HEAD_SIZE, np.float32)
@@ -131,16 +131,16 @@ def _qwen3(vocab):
     return weights
 
 
-def _layer(random, prefix):
-    weights = {f"self_attn.{name}_proj": _linear(random, HIDDEN, HIDDEN) for name in "qkvo"}
-    weights["mlp.gate_proj"] = _linear(random, INTERMEDIATE, HIDDEN)
-    weights["mlp.up_proj"] = _linear(random, INTERMEDIATE, HIDDEN)
-    weights["mlp.down_proj"] = _linear(random, HIDDEN, INTERMEDIATE)
+def layer(random, prefix):
+    weights = {f"self_attn.{name}_proj": linear(random, HIDDEN, HIDDEN) for name in "qkvo"}
+    weights["mlp.gate_proj"] = linear(random, INTERMEDIATE, HIDDEN)
+    weights["mlp.up_proj"] = linear(random, INTERMEDIATE, HIDDEN)
+    weights["mlp.down_proj"] = linear(random, HIDDEN, INTERMEDIATE)
     weights["post_attention_layernorm"] = np.ones(HIDDEN, np.float32)
     return {f"{prefix}.{name}.weight": weight for name, weight in weights.items()}
 
 
-def _linear(random, outputs, inputs):
+def linear(random, outputs, inputs):
     return _normal(random, inputs**-0.5, outputs, inputs)
 
 

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.real_vllm import checkpoints
+from tests.real_vllm import checkpoints, drafter_checkpoints
 from tests.real_vllm.build import CHECKOUT, RIGS
 
 PATIENCE = 400  # Seconds. Only a hang, never a slow machine, should use it up.
@@ -36,6 +36,7 @@ class Rig:
             "PYTHONUNBUFFERED": "1",
             "TOKENIZERS_PARALLELISM": "false",
             "TORCHDYNAMO_DISABLE": "1",
+            "TORCHINDUCTOR_CACHE_DIR": str(RIGS / self.version / "cache/inductor"),
             "TRITON_INTERPRET": "1",
             "VLLM_CACHE_ROOT": str(RIGS / self.version / "cache"),
             "VLLM_HOST_IP": "127.0.0.1",
@@ -107,7 +108,7 @@ class Trace:
 
 
 def engine_options(drafter=None, vocab=checkpoints.SMALL_VOCAB, drafts=DRAFT_TOKENS, **overrides):
-    """Arguments for `LLM`. The drafter is None, "draft_model", "eagle", "ngram" or "self".
+    """Arguments for `LLM`. The drafter is None, one of vLLM's methods, or "self".
 
     "self" is the target as its own draft model: all of a greedy request's drafts are accepted.
     """
@@ -125,6 +126,10 @@ def engine_options(drafter=None, vocab=checkpoints.SMALL_VOCAB, drafts=DRAFT_TOK
         speculation = {"method": drafter, "num_speculative_tokens": drafts}
         if drafter == "ngram":
             speculation |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+        elif drafter == "mtp":  # It is part of its target.
+            options["model"] = overrides.get("model") or drafter_checkpoints.mimo()
+        elif drafter == "dflash":
+            speculation["model"] = drafter_checkpoints.dflash()
         elif drafter == "self":
             speculation |= {"method": "draft_model", "model": options["model"]}
         else:

@@ -5,11 +5,11 @@ import os
 import sys
 
 import torch
+from cpu_rig import compiler
 from vllm import envs
 from vllm.compilation.backends import CompilerManager
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.decorators import support_torch_compile
-from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -34,14 +34,8 @@ class RowNumbers(torch.nn.Module):
 
 def embed(llm, ids, environment, cache_dir="", kept_apart=True):
     """Compiles on clean ids, or loads what was compiled, then looks up `ids`."""
-    os.environ.pop("TORCHDYNAMO_DISABLE")
+    compiler.install()
     os.environ.update(environment)
-    torch._dynamo.config.disable = False
-    # Probing the CPU and precompiling headers are slow. As defaults, these reach every thread.
-    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
-    for name, value in quick.items():
-        torch._inductor.config._config[name].default = value
-    FixFunctionalizationPass.__call__ = lambda self, graph: None  # It names CUDA kernels.
     envs.disable_envs_cache()
     if not kept_apart:
         del envs.environment_variables["TOKENSAN_GRAPHS"]

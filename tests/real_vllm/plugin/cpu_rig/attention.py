@@ -6,26 +6,34 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention import backend
 
+from cpu_rig import graphs
+
 
 @dataclass
 class RigMetadata:
-    query_starts: list[int]
-    lengths: list[int]
+    """The runner's own buffers, so that a replayed graph sees each step's values."""
+
+    query_starts: torch.Tensor
+    lengths: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
+    causal: bool
 
 
 class RigBuilder(backend.AttentionMetadataBuilder):
+    _cudagraph_support = backend.AttentionCGSupport.ALWAYS
+
     def __init__(self, kv_cache_spec, layer_names, vllm_config, device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
         batch = common_attn_metadata
         return RigMetadata(
-            batch.query_start_loc[: batch.num_reqs + 1].tolist(),
-            batch.seq_lens[: batch.num_reqs].tolist(),
+            batch.query_start_loc[: batch.num_reqs + 1],
+            batch.seq_lens[: batch.num_reqs],
             batch.block_table_tensor,
             batch.slot_mapping,
+            batch.causal,
         )
 
 
@@ -40,27 +48,36 @@ class RigAttention(backend.AttentionImpl):
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **kwargs):
         output.zero_()
-        if attn_metadata is None:
-            return output
-        starts = attn_metadata.query_starts
-        if self.is_encoder:
-            for span in map(slice, starts, starts[1:]):
-                by_head = (each[span].transpose(0, 1) for each in (query, key, value))
-                attended = scaled_dot_product_attention(*by_head, scale=self.scale)
-                output[span] = attended.transpose(0, 1).reshape(output[span].shape)
-            return output
-        block_size = kv_cache.shape[2]
+        if attn_metadata is not None and self.is_encoder:
+            self._attend_within(query, key, value, attn_metadata, output)
+        elif attn_metadata is not None:
+            self._attend_to_cache(layer, query, key, value, kv_cache, attn_metadata, output)
+        return output
 
-        slots = attn_metadata.slot_mapping[: starts[-1]]
+    @graphs.kernel
+    def do_kv_cache_update(self, layer, key, value, kv_cache, slots):
+        block_size = kv_cache.shape[2]
         (stored,) = torch.where(slots >= 0)
         pairs = torch.cat([key[stored], value[stored]], dim=-1)
         kv_cache[slots[stored] // block_size, :, slots[stored] % block_size] = pairs
 
-        for row, length in enumerate(attn_metadata.lengths):
+    @graphs.kernel
+    def _attend_within(self, query, key, value, batch, output):
+        starts = batch.query_starts.tolist()
+        for span in map(slice, starts, starts[1:]):
+            by_head = (each[span].transpose(0, 1) for each in (query, key, value))
+            attended = scaled_dot_product_attention(*by_head, scale=self.scale)
+            output[span] = attended.transpose(0, 1).reshape(output[span].shape)
+
+    @graphs.kernel
+    def _attend_to_cache(self, layer, query, key, value, kv_cache, batch, output):
+        starts, block_size = batch.query_starts.tolist(), kv_cache.shape[2]
+        self.do_kv_cache_update(layer, key, value, kv_cache, batch.slot_mapping[: starts[-1]])
+        for row, length in enumerate(batch.lengths.tolist()):
             start, end = starts[row], starts[row + 1]
             if start == end or length == 0:
                 continue
-            blocks = attn_metadata.block_table[row, : -(-length // block_size)]
+            blocks = batch.block_table[row, : -(-length // block_size)]
             history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
             keys, values = history.chunk(2, dim=-1)
             visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
@@ -68,12 +85,11 @@ class RigAttention(backend.AttentionImpl):
                 query[start:end].transpose(0, 1),
                 keys,
                 values,
-                attn_mask=visible,
+                attn_mask=visible if batch.causal else None,
                 scale=self.scale,
                 enable_gqa=True,
             )
             output[start:end] = attended.transpose(0, 1).reshape(output[start:end].shape)
-        return output
 
 
 class RigBackend(backend.AttentionBackend):
@@ -97,6 +113,10 @@ class RigBackend(backend.AttentionBackend):
     @classmethod
     def supports_attn_type(cls, attn_type):
         return attn_type in ("decoder", "encoder_only")
+
+    @classmethod
+    def supports_non_causal(cls):
+        return True
 
     # Older versions ask for a shape, newer ones for a named layout.
     @staticmethod

@@ -22,6 +22,32 @@ class RigPlatform(Platform):
             vllm_config.cache_config.block_size = 16
         if vllm_config.model_config is not None:
             vllm_config.model_config.disable_cascade_attn = True
+        passes = vllm_config.compilation_config.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False  # vLLM has these only on a GPU.
+
+    @classmethod
+    def get_compile_backend(cls):
+        return "inductor"
+
+    @classmethod
+    def opaque_attention_op(cls):
+        return True
+
+    @classmethod
+    def support_static_graph_mode(cls):
+        return True
+
+    @classmethod
+    def get_static_graph_wrapper_cls(cls):
+        return "vllm.compilation.cuda_graph.CUDAGraphWrapper"
+
+    @classmethod
+    def graph_pool_handle(cls):
+        return (0, 0)
+
+    @classmethod
+    def current_stream(cls):
+        return torch.cuda.current_stream()
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):

@@ -17,7 +17,7 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.utils.torch_utils import set_random_seed  # noqa: E402
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
 
-from cpu_rig import faults  # noqa: E402
+from cpu_rig import compiler, cuda_kernels, faults, graphs  # noqa: E402
 
 KV_CACHE_BYTES = 64 << 20
 
@@ -25,6 +25,12 @@ KV_CACHE_BYTES = 64 << 20
 class RigWorker(gpu_worker.Worker):
     def init_device(self):
         self.device = torch.device("cpu")
+        # Slow under the interpreter, so only where compilation and capture need it, or on request.
+        self.warms_up = "CPU_RIG_WARM_UP" in os.environ or not self.model_config.enforce_eager
+        cuda_kernels.install()
+        if not self.model_config.enforce_eager:
+            compiler.install()
+            graphs.install()
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self._rendezvous(), self.local_rank, "gloo"
         )
@@ -51,7 +57,7 @@ class RigWorker(gpu_worker.Worker):
         return contextlib.nullcontext()
 
     def determine_available_memory(self):
-        if "CPU_RIG_WARM_UP" in os.environ:  # Slow under the interpreter, so only on request.
+        if self.warms_up:
             self.model_runner.profile_run()
         return KV_CACHE_BYTES
 
@@ -62,7 +68,7 @@ class RigWorker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self):
         self.planter = faults.planter_for(self.model_runner, self.rank)
-        if "CPU_RIG_WARM_UP" in os.environ:
+        if self.warms_up:
             with mock.patch.object(gpu_worker, "kernel_warmup"):  # It tunes CUDA kernels.
                 return super().compile_or_warm_up_model()
         times = getattr(worker_base, "CompilationTimes", None)
