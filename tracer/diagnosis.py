@@ -10,6 +10,8 @@ from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.text import printable
 
 _NO_VOCABULARY_IS_THIS_LARGE = 2**24
+_OF_THE_DEVICE = ("device-side assert", "illegal memory access", "illegal address")
+_NO_LOOKUP = {Event.PROMPT: "prompt_logprobs", Event.PENALTIES: "penalties"}
 
 
 class Diagnosis(NamedTuple):
@@ -19,7 +21,12 @@ class Diagnosis(NamedTuple):
 
 def diagnose(incident: Incident) -> Diagnosis:
     """Safe to print."""
-    return _BY_CAUSE.get(incident.cause, _named_elsewhere)(Facts(incident))
+    facts = Facts(incident)
+    if facts.is_crash:
+        return _crash(facts)
+    if facts.witness.get("prompt_embeds") is True:
+        return _stale_prompt(facts)
+    return _BY_CAUSE.get(incident.cause, _named_elsewhere)(facts)
 
 
 def describe_cause(incident: Incident) -> str:
@@ -28,6 +35,26 @@ def describe_cause(incident: Incident) -> str:
 
 def advice(incident: Incident) -> list[str]:
     return diagnose(incident).advice
+
+
+def _crash(facts: Facts) -> Diagnosis:
+    steps = []
+    if facts.first.get("wording") in _OF_THE_DEVICE:
+        steps.append(
+            "run with CUDA_LAUNCH_BLOCKING=1 and --enforce-eager: a GPU reports an error at some "
+            "later call, so the line above need not be the one at fault"
+        )
+    if facts.first.get("request_ids"):
+        steps.append("send those requests again one by one; the trace cannot tell which, if any")
+    steps.append("report it with `explain --markdown`")
+    return Diagnosis("the index need not be a token id, or it was used where no probe sits", steps)
+
+
+def _stale_prompt(facts: Facts) -> Diagnosis:
+    return Diagnosis(
+        "a prompt of embeddings has no ids, so the penalties read what was left in its row",
+        ["keep penalties off a server that takes prompt_embeds: valid leftovers are penalised too"],
+    )
 
 
 def _all_masked(facts: Facts) -> Diagnosis:
@@ -166,6 +193,12 @@ def _draft_vocab_mismatch(facts: Facts) -> Diagnosis:
 
 
 def _multimodal_marker(facts: Facts) -> Diagnosis:
+    if reader := _NO_LOOKUP.get(facts.witness["event"]):
+        return Diagnosis(
+            f"an id from a multimodal prompt, likely a marker, reached {reader}, "
+            "and has no logit there",
+            [f"send multimodal requests without {reader}"],
+        )
     reader = "the drafter" if facts.is_only_a_draft else "a lookup"
     return Diagnosis(
         f"an id from a multimodal prompt, likely a marker, reached {reader} as if it were text",
@@ -203,6 +236,12 @@ def _caller_supplied(facts: Facts) -> Diagnosis:
         if how.endswith("_token_id"):
             steps = [f"set {printable(name)} to an id that the table has, such as the eos token's"]
         return Diagnosis(f"the caller supplied this id{how}", steps)
+    if facts.witness["event"] == Event.PARAMETERS:
+        name = printable(facts.witness.get("supplied_as") or "sampling parameters")
+        return Diagnosis(
+            f"the id came in {name}, and the model has no logit for it",
+            [f"take it out of {name}; a tokenizer can have more ids than its model"],
+        )
     step = (
         "look for a negative pad id in the client or the model's configuration"
         if facts.value is not None and facts.value < 0

@@ -4,7 +4,7 @@ import re
 
 from tokensan.tracer import codec
 from tokensan.tracer.incidents import Incident, is_out_of_range
-from tokensan.tracer.records import OF_LOGITS, Event, Record
+from tokensan.tracer.records import OF_LOGITS, Cause, Event, Record
 from tokensan.tracer.text import printable
 
 # Settings that only end a request. It is min_tokens, named with its value, that masks stop ids.
@@ -19,6 +19,7 @@ class Facts:
         self.incident = incident
         self.first = incident.first
         self.is_call = incident.request_id is None
+        self.is_crash = incident.origin == Event.CRASH
         self.request: Record = incident.request or {}
         parameters = self.request.get("parameters") or {}
         self.parameters: Record = {name: _as_number(value) for name, value in parameters.items()}
@@ -82,6 +83,12 @@ class Facts:
     def is_only_a_draft(self) -> bool:
         """Whether no delivered token depends on the id."""
         return bool(self.incident.hops) and all(map(_is_draft, self.incident.hops))
+
+    @property
+    def is_only_a_penalty(self) -> bool:
+        """Whether the id did no more than pick a logit to penalise."""
+        events = {hop["event"] for hop in self.incident.hops}
+        return events == {Event.PENALTIES} and self.incident.cause != Cause.CALLER_SUPPLIED
 
     @property
     def is_out_of_range(self) -> bool:

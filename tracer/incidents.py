@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from tokensan.tracer.entry import Batch, Entry, entry_of
 from tokensan.tracer.history import History, Stop
 from tokensan.tracer.outline import Case, Outline, is_hop, is_outside, likenesses
-from tokensan.tracer.records import ABOUT_THE_RUN, Record, Severity
+from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record, Severity
 from tokensan.tracer.schema import seconds
 from tokensan.tracer.spool import Spool
 
@@ -72,7 +72,9 @@ class Incident:
         return None if self.outline.request is None else self._entry(self.outline.request).record
 
     def concerns(self, name: str) -> bool:
-        """Whether `name` is this request's id, the client's or the engine's."""
+        """Whether `name` is this request's id, the client's or the engine's, or was in a crash."""
+        if self.origin == Event.CRASH:
+            return name in (self.first.get("request_ids") or ())
         return name in (self.request_id, self._entry(self.outline.first).engine_request_id)
 
     def all_hops(self) -> Iterable[Entry]:

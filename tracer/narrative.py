@@ -12,6 +12,7 @@ from tokensan.tracer.text import counted, printable
 _MAX_CHAIN_LINES = 12
 _SAME_HOP = ("event", "step", "position", "value", "model_role", "action")
 _WRITES = (Event.ROTATION, Event.ASYNC_OUTPUT, Event.ASYNC_DRAFTS, Event.MODEL_INPUTS)
+_BROUGHT = (Event.PARAMETERS, Event.PROMPT, Event.PENALTIES)
 _ALWAYS_THE_DRAFTERS = (Event.NEXT_TOKEN, Event.ROTATION, Event.DRAFT_OUTPUT, Event.ASYNC_DRAFTS)
 _CONTAINED = (Outcome.REQUEST_FAILED, Outcome.CONTINUED)
 _LOGITS_ROWS = {"-inf": "all -inf", "inf": "+inf", "nan": "NaN"}
@@ -37,6 +38,7 @@ _OUTCOMES: dict[str, tuple[str, str]] = {  # for a request, and for a call
 }
 _STOP_REASONS: dict[str | None, str] = {
     "invalid_id": "after an invalid id",
+    "index_error": "on an index error that no probe explained",
     "assert": "with InvalidTokenError",
     "breaker": "by the breaker, after sustained NaN logits",
     "strict": "by strict mode",
@@ -46,6 +48,8 @@ _STOP_REASONS: dict[str | None, str] = {
 def subject(incident: Incident) -> str:
     if incident.request_id is not None:
         return f"request {printable(incident.request_id)}"
+    if incident.origin == Event.CRASH:
+        return "the engine"
     if incident.first.get("padding"):
         return "batch padding"
     module = Facts(incident).module
@@ -56,6 +60,8 @@ def what_happened(incident: Incident) -> str:
     facts = Facts(incident)
     if not incident.hops:
         return "a fault whose hops are not in this trace"
+    if facts.is_crash:
+        return "an index error ended a step, and no probe saw a bad id"
     if facts.value is None:
         # A log has the cause and not the row's own record.
         if facts.hop(Event.LOGITS) or incident.cause in OF_LOGITS:
@@ -106,6 +112,10 @@ def _labels(incident: Incident, reports: list[list[Record]]) -> Iterable[str]:
         is_origin = any(hop is incident.first for hop in hops)
         if event == Event.EMBEDDING:
             yield "used"
+        elif event == Event.CRASH:
+            yield "failed"
+        elif event in _BROUGHT:
+            yield "seen"
         elif is_origin:
             # An id first met among a model's inputs was born somewhere no probe sits.
             yield "seen" if event == Event.MODEL_INPUTS or incident.request_id is None else "born"
@@ -125,6 +135,8 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
     remarks = []
     if hop["event"] == Event.LOGITS:
         value = _LOGITS_ROWS.get(hop.get("logits_max") or "", "broken")
+    elif hop["event"] == Event.CRASH:
+        value = printable(": ".join(filter(None, (hop.get("error"), hop.get("wording")))))
     else:
         value = printable(hop["value"]) if is_out_of_range(hop) else "a valid id"
         if hop.get("model_role") == "drafter" and hop["event"] not in _ALWAYS_THE_DRAFTERS:
@@ -162,7 +174,7 @@ def ending(incident: Incident) -> str:
     drop_differs = policy in (Policy.TRACE, Policy.ASSERT, Policy.CLAMP) and not contained
     is_the_cause = stop is None or stop.reason in ("invalid_id", "assert")
     if drop_differs and is_the_cause and incident.hops and not facts.is_call:
-        goes_on = facts.is_only_a_draft or facts.is_later_in_row
+        goes_on = facts.is_only_a_draft or facts.is_later_in_row or facts.is_only_a_penalty
         sentence += "; with policy drop "
         sentence += "the request goes on" if goes_on else "only this request fails"
     return sentence

@@ -18,10 +18,15 @@ class Stake(Enum):
     ONLY_TOKEN = auto()  # the request has no valid token to go on from
     LATER_TOKEN = auto()  # a valid token precedes it in its sampled row
     DRAFT = auto()  # only the acceptance rate depends on it
+    PENALTY = auto()  # it only picks a logit to penalise, and there is none to pick
     POSITION = auto()  # an index into a position table, which no substitute makes right
     UNOWNED = auto()  # in an engine's step, but in no row that a request is known to own
     CALL = auto()  # no adapter knows a request, so there is none to fail
     CALL_POSITION = auto()
+
+
+# A repair of these leaves the request's tokens and KV as they should be.
+HARMLESS = (Stake.DRAFT, Stake.PENALTY)
 
 
 def decide(policy: Policy, stake: Stake) -> Action:
@@ -31,6 +36,8 @@ def decide(policy: Policy, stake: Stake) -> Action:
         return Action.RAISED
     if stake is Stake.POSITION:
         return Action.FAILED
+    if stake is Stake.PENALTY:
+        return Action.SUBSTITUTED  # a clamp would penalise a token that is not in the prompt
     if policy is Policy.CLAMP:
         return Action.CLAMPED
     return _DROP[stake]

@@ -52,6 +52,9 @@ class Event(Name):
     """
 
     # Hops, in the order in which an id passes them.
+    PARAMETERS = "request_parameters"  # input_ids, supplied_as: the parameter's name
+    PROMPT = "request_prompt"  # input_ids
+    PENALTIES = "penalty_prompt_ids"  # input_ids, prompt_embeds
     LOGITS = "logits_row_broken"  # logits_max: "nan", "inf" or "-inf"
     RECOVERED = "sample_recovered_tokens_return"
     SAMPLER_OUTPUT = "sampler_output"  # sampled_token_ids, vocab_size
@@ -63,6 +66,8 @@ class Event(Name):
     ASYNC_DRAFTS = "update_async_spec_token_ids"
     MODEL_INPUTS = "model_inputs"  # input_ids, slot: "prompt", "sampled" or "draft"
     EMBEDDING = "embed_input_ids_out_of_range"  # also module (its name or class), caller
+    # An index error that no probe explained: error (the exception's type), wording, request_ids.
+    CRASH = "engine_crash"
 
     # model, endpoint, parameters (numbers and booleans), constraints (names), lora, prompt_length,
     # traceparent; with TOKENSAN_RECORD_IDS also prompt_token_ids and constraint_values.
@@ -76,7 +81,8 @@ class Event(Name):
     POLICY_SWITCH = "policy_switch"  # previous
     PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
     REPEATS = "repeats_counted"  # site, site_severity, count: records counted and not written
-    # reason ("invalid_id", "assert", "breaker" or "strict"), error. Makes `run` exit 70, not 0.
+    # reason ("invalid_id", "index_error", "assert", "breaker" or "strict"), error.
+    # Makes `run` exit 70, not 0.
     ENGINE_STOPPED = "engine_stopped"
     RUN_END = "run_end"  # exit_status
 

@@ -15,6 +15,7 @@ from tokensan.tracer.text import printable
 
 _WIDTH = 100
 _LABEL_WIDTH = 9
+_LISTED_REQUESTS = 8
 _BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
 
 
@@ -59,7 +60,9 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
     facts, diagnosis = Facts(incident), diagnose(incident)
     rows = [("cause", f"{diagnosis.sentence} [{printable(incident.cause)}]")]
     rows += narrative.chain(incident)
-    if facts.is_call:
+    if facts.is_crash:
+        rows += _about_the_crash(facts)
+    elif facts.is_call:
         rows += _about_the_call(facts)
     rows.append(("outcome", narrative.ending(incident)))
     prose = [("note", clue) for clue in clues(incident)]
@@ -78,6 +81,15 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
         if text:
             lines.append(f"  {_paint(label.ljust(_LABEL_WIDTH), _DIM, color)}{text}")
     return "\n".join(lines)
+
+
+def _about_the_crash(facts: Facts) -> list[tuple[str, str]]:
+    names = facts.first.get("request_ids") or []
+    listed = ", ".join(map(printable, names[:_LISTED_REQUESTS])) or "none"
+    if len(names) > _LISTED_REQUESTS:
+        listed += f" and {len(names) - _LISTED_REQUESTS:,} more, which --json lists"
+    frames = [("" if depth else "at", frame) for depth, frame in enumerate(facts.stack[:-5:-1])]
+    return [*frames, ("requests", listed)]
 
 
 def _about_the_call(facts: Facts) -> list[tuple[str, str]]:

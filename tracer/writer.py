@@ -20,8 +20,8 @@ from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import COMMON_FIELDS, FORMAT_VERSION, Event, Record, Severity
 from tokensan.tracer.settings import Settings, settings
 
-_STACK_DEPTH = 8
-_OWN_FRAMES = ("tokensan.tracer.", "tokensan.probes.", "tokensan.kernels.")
+STACK_DEPTH = 8
+OWN_MODULES = ("tokensan.tracer.", "tokensan.probes.", "tokensan.kernels.")
 _FLUSH_SECONDS = 1.0
 _MAX_WARNINGS = 1000
 
@@ -217,8 +217,8 @@ def _print(text: str) -> None:
 def _stack() -> list[str]:
     lines: list[str] = []
     frame: FrameType | None = sys._getframe()
-    while frame is not None and len(lines) < _STACK_DEPTH:
-        if not frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+    while frame is not None and len(lines) < STACK_DEPTH:
+        if not frame.f_globals.get("__name__", "").startswith(OWN_MODULES):
             lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
         frame = frame.f_back
     return lines[::-1]
