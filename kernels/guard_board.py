@@ -3,6 +3,10 @@
 There is one buffer for each step in flight, and in it one slot for each site and batch row, so no
 flood of faults can crowd out another request's. For a GPU the memory is pinned: kernels write to
 it directly, the host reads it with no copy, and it outlives a dead CUDA context.
+
+A writer fills a slot, then seals it by its first field, then sets the site's `dirty` flag. A reader
+clears the flag, then looks for sealed slots. So a read that comes too early finds the flag set
+again afterwards, and no finding is lost.
 """
 
 from enum import IntEnum
@@ -67,6 +71,8 @@ class Board:
             else:
                 self.slots = torch.from_numpy(np.zeros(shape, np.int64))  # pages come when touched
             self.dirty = torch.zeros(shape[:2], dtype=torch.int8, device="cpu", pin_memory=pinned)
+            # The sites at which a lookup has run in a watched step, if only in a replayed graph.
+            self.looked_up = torch.zeros(SITES, dtype=torch.int8, device="cpu", pin_memory=pinned)
         self._slots = self.slots.numpy()
         self._dirty = self.dirty.numpy()
         self._clean = self._dirty.tobytes()
@@ -82,11 +88,12 @@ class Board:
         """Write as a kernel does: the first finding of a slot stays."""
         slot = self._slots[buffer, site, finding.row]
         if slot[0] == 0:
-            slot[: HEADER + len(finding.window)] = (*finding[1:-1], *finding.window)
+            slot[1 : HEADER + len(finding.window)] = (*finding[2:-1], *finding.window)
+            slot[0] = finding.bad_ids
             self._dirty[buffer, site] = 1
 
     def take(self, buffer: int, site: int) -> list[Finding]:
-        """Read and free a site's slots. The launches that wrote them must have finished."""
+        """Read and free a site's sealed slots."""
         self._dirty[buffer, site] = 0
         slots = self._slots[buffer, site]
         findings = []
@@ -97,6 +104,13 @@ class Board:
             filled = min(WINDOW, finding.length - window_start(finding.column))
             findings.append(finding._replace(window=tuple(fields[HEADER : HEADER + filled])))
         return findings
+
+    def take_lookups(self) -> list[int]:
+        """Return the sites that `looked_up` marks, and clear it."""
+        marks = self.looked_up.numpy()
+        sites: list[int] = np.flatnonzero(marks).tolist()
+        marks[:] = 0
+        return sites
 
 
 def window_start(column: int) -> int:

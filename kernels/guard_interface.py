@@ -4,6 +4,7 @@ Every check finds, repairs and records in one launch, and returns whether there 
 to read at once: never on the device path, where the host does not look until the step is over.
 """
 
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -11,6 +12,14 @@ from torch import Tensor
 from tokensan.kernels.guard_board import Board, Repair
 
 BLOCK = 1024
+
+
+class Pass(IntEnum):
+    """Whose forward pass is running, which tells a lookup whose ids it sees."""
+
+    TARGET = 0
+    DRAFTER = 1
+    DRAFTER_DECODE = 2  # one id for each request, whatever the drafter's first pass had
 
 
 class Rows(NamedTuple):
@@ -37,9 +46,19 @@ class Sampled(NamedTuple):
 class GuardKernels(Protocol):
     board: Board
     late: bool  # findings appear some time after the launch
+    capturable: bool  # `check_lookup` may be captured in a CUDA graph
 
-    def begin(self, repair: Repair, buffer: int) -> None:
-        """Set what the launches that follow do, replayed ones included, and forget the layout."""
+    def begin(self, repair: Repair, buffer: int, watched: bool = False) -> None:
+        """Set what the launches that follow do, replayed ones included, and forget the layout.
+
+        If `watched`, each lookup marks its site in `board.looked_up`.
+        """
+
+    def begin_drafter(self, requests: int) -> None:
+        """Give the lookups that follow to the drafter, with one id for each of `requests` rows.
+
+        With 0, their ids are nobody's until `check_ids` sets a layout.
+        """
 
     def check_ids(
         self,
@@ -51,8 +70,8 @@ class GuardKernels(Protocol):
         repair: bool = True,
         layout_role: int | None = None,
     ) -> bool:
-        """Check 1-D or 2-D ids in place. With `layout_role` (0 target, 1 drafter), `rows.ends`
-        becomes the layout by which `check_lookup` tells whose ids it sees."""
+        """Check 1-D or 2-D ids in place. With `layout_role`, a `Pass`, their rows become the
+        layout by which `check_lookup` tells whose ids it sees."""
 
     def check_lookup(
         self, site: int, ids: Tensor, bound: int, *, owned: bool

@@ -17,7 +17,7 @@ from tokensan.kernels.guard_board import (
     Repair,
     window_start,
 )
-from tokensan.kernels.guard_interface import BLOCK, Rows, Sampled, lookup_programs
+from tokensan.kernels.guard_interface import BLOCK, Pass, Rows, Sampled, lookup_programs
 
 # Up to about here, Python's min and max over a list beat a reduction and its two reads.
 _FEW = 64
@@ -50,20 +50,31 @@ def _at(values: Tensor | None, row: int, default: int) -> int:
     return default if values is None else int(values[row])
 
 
+def row_ends(ids: Tensor, rows: Rows) -> Tensor:
+    """Return where each row of `ids` ends, once they are flattened."""
+    if rows.ends is not None:
+        return rows.ends
+    return torch.arange(1, len(ids) + 1) * ids.shape[1:].numel()
+
+
 class TorchKernels:
-    late = False
+    late = capturable = False
 
     def __init__(self, board: Board) -> None:
         self.board = board
-        self.begin(Repair.NONE, 0)
+        TorchKernels.begin(self, Repair.NONE, 0)
 
-    def begin(self, repair: Repair, buffer: int) -> None:
+    def begin(self, repair: Repair, buffer: int, watched: bool = False) -> None:
         self._repair = repair
         self._buffer = buffer
+        self._watched = watched
         self._layout: Tensor | None = None
-        self._role = 0
+        self._role: int = Pass.TARGET
         self._verified_peaks: list[float] = []
         self._last_peaks: list[float] = []
+
+    def begin_drafter(self, requests: int) -> None:
+        self._layout, self._role = torch.arange(1, requests + 1), Pass.DRAFTER_DECODE
 
     def check_ids(
         self,
@@ -76,7 +87,7 @@ class TorchKernels:
         layout_role: int | None = None,
     ) -> bool:
         if layout_role is not None:
-            self._layout, self._role = rows.ends, layout_role
+            self._layout, self._role = row_ends(ids, rows), layout_role
         if in_range(ids, bound, PLACEHOLDER if rows.all_drafts else 0):
             return False
         count = len(ids if rows.ends is None else rows.ends)
@@ -92,12 +103,16 @@ class TorchKernels:
     def check_lookup(
         self, site: int, ids: Tensor, bound: int, *, owned: bool
     ) -> tuple[Tensor, bool]:
+        is_drafter = owned and self._role != Pass.TARGET
+        site += is_drafter
+        if self._watched:
+            self.board.looked_up[site] = 1
         if in_range(ids, bound):
             return ids, False
         count = len(ids)
         ends = self._layout.tolist() if owned and self._layout is not None else []
-        if ends and count < ends[-1]:
-            one_each = self._role == 1 and count >= len(ends)
+        if ends and (count < ends[-1] or self._role == Pass.DRAFTER_DECODE):
+            one_each = is_drafter and count >= len(ends)
             ends = list(range(1, len(ends) + 1)) if one_each else []
         owned_rows = len(ends)
         total = ends[-1] if ends else 0
@@ -105,7 +120,6 @@ class TorchKernels:
         width = max(BLOCK, -(-(count - total) // max(spare_rows, 1)))
         ends += range(total + width, count + width, width)
         safe = ids.clone()
-        site += self._role if owned else 0
         for row, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
             self._check_segment(site, row, start, safe[start:end], bound, Rows(), owned_rows, True)
         return safe, True

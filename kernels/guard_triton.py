@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tokensan.kernels import guard_programs as programs
 from tokensan.kernels.guard_board import Board, Repair
-from tokensan.kernels.guard_interface import BLOCK, Rows, Sampled, lookup_programs
+from tokensan.kernels.guard_interface import BLOCK, Pass, Rows, Sampled, lookup_programs
 
 LOGITS_BLOCK = 2048
 # Sampled rows up to this wide share one compiled kernel, however the draft length varies.
@@ -13,7 +13,9 @@ SAMPLED_BLOCK = 32
 
 
 class TritonKernels:
-    late = True
+    """Captured graphs hold pointers to this object's tensors, so it must outlive them."""
+
+    late = capturable = True
 
     def __init__(self, board: Board, device: torch.device) -> None:
         self.board = board
@@ -23,13 +25,22 @@ class TritonKernels:
             self._layout = torch.zeros(board.rows, dtype=torch.int64, device=device)
             # Indexed by `last`: the rows that verify drafts, and each request's last row.
             self._health = [self._new_health(rows) for rows in (board.rows * 8, board.rows)]
+            self._no_ints = torch.zeros(1, dtype=torch.int32, device=device), -1
+            self._no_flags = torch.zeros(1, dtype=torch.bool, device=device), -1
+        self._outgrown: list[Tensor] = []
         self._scanned = [0, 0]
         self._findings = (board.slots, board.dirty, board.rows)
+        self.mode = (Repair.NONE, False, 0)  # repair, watched, buffer
 
-    def begin(self, repair: Repair, buffer: int) -> None:
-        # A fill is ordered on the stream like any launch; a copy from the host could be overtaken.
-        self._control_word.fill_(repair | buffer << 16)
+    def begin(self, repair: Repair, buffer: int, watched: bool = False) -> None:
+        self.mode = (repair, watched, buffer)
         self._scanned = [0, 0]
+        # A fill is ordered on the stream like any launch; a copy from the host could be overtaken.
+        self._control_word.fill_(programs.control_word(repair, watched, buffer))
+
+    def begin_drafter(self, requests: int) -> None:
+        self._fits(requests)
+        self._control_word.fill_(programs.control_word(*self.mode, requests, Pass.DRAFTER_DECODE))
 
     def check_ids(
         self,
@@ -41,17 +52,19 @@ class TritonKernels:
         repair: bool = True,
         layout_role: int | None = None,
     ) -> bool:
-        if rows.ends is not None:
-            count, shape = len(rows.ends), (0, ids.stride(0), len(ids))
-        elif ids.dim() == 2:
-            count, shape = len(ids), (ids.stride(0), ids.stride(1), ids.shape[1])
+        ends, exempt, logit_ends, all_drafts, no_draft, lengths = rows
+        shape, strides, ints = ids.shape, ids.stride(), self._ints
+        if ends is not None:
+            count, geometry = ends.shape[0], (0, strides[0], shape[0])
+        elif len(shape) == 2:
+            count, geometry = shape[0], (strides[0], strides[1], shape[1])
         else:
-            count, shape = len(ids), (ids.stride(0), 1, 1)
-        if self._fits(count) and ids.numel():
+            count, geometry = shape[0], (strides[0], 1, 1)
+        if self._fits(count) and geometry[2]:
             programs.check_ids[(count,)](
-                ids, *shape, bound, rows.ends, rows.exempt, rows.logit_ends, rows.sequence_lengths,
-                int(rows.all_drafts), rows.no_draft, int(repair),
-                -1 if layout_role is None else layout_role,
+                ids, *geometry, bound, *ints(ends), *ints(exempt), *ints(logit_ends),
+                *ints(lengths), int(all_drafts), no_draft, int(repair),
+                -1 if layout_role is None else int(layout_role),
                 self._control, self._layout, *self._findings, site, BLOCK,
             )  # fmt: skip
         return False
@@ -63,33 +76,59 @@ class TritonKernels:
         safe = ids.new_empty(count)
         if count:
             programs.check_lookup[(lookup_programs(count, self.board.rows, owned),)](
-                ids, ids.stride(0), count, safe, bound, int(owned),
+                ids, ids.stride(0), count, safe, bound, int(owned), self.board.looked_up,
                 self._control, self._layout, *self._findings, site, BLOCK,
             )  # fmt: skip
         return safe, False
 
     def scan_logits(self, logits: Tensor, *, last: bool, first_row: int = 0) -> None:
-        rows, width = logits.shape
+        (rows, width), strides = logits.shape, logits.stride()
         health = self._health[last]
-        if first_row + rows > len(health):
+        if first_row + rows > health.shape[0]:
+            self._outgrown.append(health)
             health = self._health[last] = torch.cat([health, self._new_health(first_row + rows)])
         if rows:
-            programs.scan_logits[(rows, programs.PARTS)](
-                logits, *logits.stride(), width, health, first_row, LOGITS_BLOCK
-            )
+            aligned = programs.is_aligned(logits.data_ptr(), strides[0], strides[1], width)
+            scan = programs.scan_aligned_logits if aligned else programs.scan_logits
+            scan[(rows, programs.PARTS)](logits, *strides, width, health, first_row, LOGITS_BLOCK)
         self._scanned[last] = first_row + rows
 
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
-        count, width = ids.shape
-        (verified_rows, last_rows), self._scanned = self._scanned, [0, 0]
-        if self._fits(count) and ids.numel():
+        counts, rejected, discarded, logit_ends, lengths = sampled
+        (count, width), ints = ids.shape, self._ints
+        if self._fits(count) and width:
             programs.check_sampled[(count,)](
-                ids, *ids.stride(), width, bound, *sampled,
-                self._health[False], verified_rows, self._health[True], last_rows,
-                self._control, *self._findings, site,
-                max(SAMPLED_BLOCK, 1 << (width - 1).bit_length()),
+                ids, *ids.stride(), width, bound, *ints(counts), *ints(rejected),
+                *(self._no_flags if discarded is None else (discarded, discarded.stride(0))),
+                *ints(logit_ends), *ints(lengths),
+                self._health[0], self._scanned[0], self._health[1], self._scanned[1],
+                self._control, *self._findings, site, sampled_block(width),
             )  # fmt: skip
+        self._scanned = [0, 0]
         return False
+
+    def read_layout(self) -> tuple[Tensor, Pass]:
+        """Return the rows' ends, and the pass that they belong to. This syncs."""
+        *_, rows, role = self._control.tolist()
+        return self._layout[:rows].clone(), Pass(role)
+
+    def write_layout(self, ends: Tensor, role: int) -> None:
+        """Set the layout for replayed lookups as `check_ids` would, with no Triton launch."""
+        rows = len(ends) if len(ends) < self.board.rows else 0
+        self._layout[:rows] = ends[:rows]
+        self._control_word.fill_(programs.control_word(*self.mode, rows, role))
+
+    def read_health(self, *, last: bool) -> list[int]:
+        """Return the `Health` of each logits row that awaits `check_sampled`. This syncs."""
+        return self._health[last][: self._scanned[last]].amax(dim=1).tolist()
+
+    def _ints(self, values: Tensor | None) -> tuple[Tensor, int]:
+        """Return counts or offsets as the kernels take them: an int32 pointer and a step."""
+        if values is None:
+            return self._no_ints
+        if values.dtype is torch.int64:
+            values = values.unsqueeze(-1).view(torch.int32)  # the low half of each comes first
+        return values, values.stride()[0]
 
     def _new_health(self, rows: int) -> Tensor:
         return torch.empty((rows, programs.PARTS), dtype=torch.int32, device=self._layout.device)
@@ -99,3 +138,7 @@ class TritonKernels:
         if rows >= self.board.rows:
             raise ValueError(f"a batch of {rows} rows exceeds the guard's {self.board.rows - 1}")
         return rows > 0
+
+
+def sampled_block(width: int) -> int:
+    return SAMPLED_BLOCK if width <= SAMPLED_BLOCK else 1 << (width - 1).bit_length()

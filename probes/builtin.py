@@ -58,6 +58,7 @@ class Adapter:
             max_requests=engine.config.max_num_seqs,
             vocab_size=engine.vocab_size,
             find_request=self._find,
+            max_sampled_width=engine.config.num_drafts + 1,
         )
         self._requests = engine.scheduler.requests
         self._steps: deque[tuple[Step, dict[str, Any]]] = deque(maxlen=_LINGER_STEPS)

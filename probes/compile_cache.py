@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 # In the key of every compile cache. Count it up when `graph_ops`, or their places, change.
-CACHE_TAG = "tokensan-1"
+CACHE_TAG = "tokensan-2"
 
 
 def tag_compile_cache() -> None:

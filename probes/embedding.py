@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from tokensan.probes import graph_ops, lookups
 from tokensan.probes.compile_cache import tag_compile_cache
 from tokensan.probes.errors import DeliberateStop
+from tokensan.probes.guard import the_guard
 from tokensan.probes.patching import Coverage, announce
 from tokensan.tracer.settings import settings
 
@@ -52,7 +53,7 @@ def embedding(
         # Overrides compare the function that they are given with `torch.embedding`.
         arguments = (weight, indices, padding_idx, scale_grad_by_freq, sparse)
         return handle_torch_function(embedding, arguments[:2], *arguments)
-    if type(indices) is Tensor and indices.is_cpu and settings().backend != "triton":
+    if type(indices) is Tensor and indices.is_cpu and not _must_look_first():
         try:  # The CPU kernel checks the range itself, so a clean call needs no second look.
             return _embedding(weight, indices, padding_idx, scale_grad_by_freq, sparse)
         except (IndexError, RuntimeError):
@@ -75,6 +76,11 @@ def is_readable(ids: Tensor) -> bool:
         and _fits(ids)
         and not _exporting()
     )
+
+
+def _must_look_first() -> bool:
+    step = the_guard().step
+    return settings().backend == "triton" or (step is not None and step.watched)
 
 
 def _checked(weight: Tensor, ids: Any) -> Any:

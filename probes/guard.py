@@ -8,15 +8,14 @@ import atexit
 import functools
 import os
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from tokensan.kernels.guard_board import Board, Finding
-from tokensan.kernels.guard_interface import GuardKernels
-from tokensan.kernels.guard_torch import TorchKernels
+from tokensan.kernels.guard_board import Finding
+from tokensan.probes.crashes import CrashLog
+from tokensan.probes.device import Device
 from tokensan.probes.errors import report_own_error
 from tokensan.probes.reporter import Reporter
 from tokensan.probes.site_numbers import SiteNumbers
@@ -24,20 +23,13 @@ from tokensan.probes.sites import Request, Site, Verdict
 from tokensan.probes.step import Step
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action, Event
-from tokensan.tracer.settings import settings
 from tokensan.tracer.switch import current_policy
-from tokensan.tracer.writer import emit
 
 _DUMMY_BUFFER, _CALLS_BUFFER, _UNATTENDED_BUFFER, _FIRST_STEP_BUFFER = range(4)
 _CALL_ROWS = 256
-# An unrepaired id is blamed for a crash this many steps later at most.
-_CRASH_STEPS = 4
+_FORWARD_PASS = (Event.MODEL_INPUTS, Event.EMBEDDING)
 
-
-@dataclass
-class _Device:
-    kernels: GuardKernels
-    step: Step | None = None  # whose policy and buffer its launches use
+SiteFilter = Callable[[Site], bool]
 
 
 class Guard:
@@ -47,13 +39,14 @@ class Guard:
         self.thread: int | None = None  # the one that entered it
         self.adapted = False
         self._rows = _CALL_ROWS
-        self._devices: dict[torch.device, _Device] = {}
+        self._devices: dict[torch.device, Device] = {}
         self._sites = SiteNumbers()
         self._verdicts: list[Verdict] = []
         self._call_verdict: Verdict | None = None
         self.lock = threading.RLock()  # outputs may be collected on another thread
         self._steps_begun = 0
-        self._last_unrepaired: int | None = None
+        self._last_number = 0
+        self._crashes = CrashLog()
         self._buffers: list[Step | None] = [None] * _FIRST_STEP_BUFFER
 
     def adapt(
@@ -64,8 +57,9 @@ class Guard:
         vocab_size: int,
         find_request: Callable[[str], Request | None],
         steps_in_flight: int = 2,
+        max_sampled_width: int = 1,
     ) -> None:
-        """Size the buffers for an engine, before it captures any graph.
+        """Size the buffers for an engine and compile the kernels, before it captures any graph.
 
         Here and below, `device` is as the engine's tensors give it: `cuda:0`, not `cuda`.
         """
@@ -75,15 +69,20 @@ class Guard:
             self.reporter.find_request = find_request
             self.reporter.vocab_size = vocab_size
             self._rows = max_requests + 1
+            self._crashes, self._last_number = CrashLog(), 0
             # Two more: a drafter's findings are read a step late, and one step is being begun.
             self._buffers += [None] * (
                 _FIRST_STEP_BUFFER + steps_in_flight + 2 - len(self._buffers)
             )
             for known, state in tuple(self._devices.items()):
-                board = state.kernels.board
-                if board.rows < self._rows or board.buffers < len(self._buffers):
+                if state.board.rows < self._rows or state.board.buffers < len(self._buffers):
                     _outgrown.append(self._devices.pop(known))
-            self._device(device)
+            self.on(device).warm_up(max_sampled_width)
+
+    @property
+    def step_buffers(self) -> int:
+        """Return how many steps begin before one of them reuses a buffer."""
+        return len(self._buffers) - _FIRST_STEP_BUFFER
 
     @property
     def calls(self) -> Step:
@@ -101,44 +100,49 @@ class Guard:
         adapter to fail a request, a repair would only turn a crash into wrong text."""
         return self._standing(_UNATTENDED_BUFFER, Policy.TRACE)
 
-    def begin(self, number: int, policy: Policy, device: torch.device) -> Step:
-        ring = len(self._buffers) - _FIRST_STEP_BUFFER
-        buffer = _FIRST_STEP_BUFFER + self._steps_begun % ring
+    def begin(
+        self, number: int, policy: Policy, device: torch.device, *, watched: bool = False
+    ) -> Step:
+        """Start a step. A `watched` one keeps evidence of the sites that ran, for an `Audit`."""
+        buffer = _FIRST_STEP_BUFFER + self._steps_begun % self.step_buffers
         self._steps_begun += 1
+        self._last_number = number
         if not self.is_clean():
             self._read(self._buffers[buffer])  # left over on a rank that returns no output
-        step = self._buffers[buffer] = Step(self, buffer, policy, number)
+        step = self._buffers[buffer] = Step(self, buffer, policy, number, watched)
         return self.enter(step, device)
 
     def enter(self, step: Step, device: torch.device) -> Step:
         """Make `step` current, on the device too, since a replayed graph runs no Python."""
-        self._kernels(step, device)
+        self.on(device).enter(step)
         self.step, self.thread = step, threading.get_ident()
         return step
 
     def enter_calls(self) -> None:
         """Bring the policy in force to graphs that were captured with no adapter."""
-        for device in tuple(self._devices):
-            self._kernels(self.calls, device)
+        for state in tuple(self._devices.values()):
+            state.enter(self.calls)
 
     def leave(self) -> None:
         self.step = None
 
-    def collect(self, step: Step) -> list[Verdict]:
-        """The verdicts up to `step`, whose output the caller has waited for.
+    def collect(self, step: Step, *, forward_only: bool = False) -> list[Verdict]:
+        """Return the verdicts up to `step`, whose output the caller has waited for.
 
-        Its drafter may still be running, so those findings wait for the next step.
+        Its drafter may still be running, so those findings wait for the next step. A caller that
+        has waited only for the model's forward pass says `forward_only`.
         """
-        if self.is_clean() and not self._verdicts:
+        step.is_collected |= not forward_only
+        if not self._verdicts and self.is_clean():
             return []
         number = step.number or 0
         with self.lock:
-            self.report_up_to(step)
+            self.report_up_to(step, forward_only=forward_only)
             due = [verdict for verdict in self._verdicts if (verdict.step or 0) <= number]
             self._verdicts = [verdict for verdict in self._verdicts if (verdict.step or 0) > number]
         return due
 
-    def report_up_to(self, step: Step) -> None:
+    def report_up_to(self, step: Step, *, forward_only: bool = False) -> None:
         """Write the records that `collect` would, and keep the verdicts for it."""
         with self.lock:
             for earlier in self._in_order():
@@ -146,7 +150,7 @@ class Guard:
                     self._read(earlier)
             for buffer in (_DUMMY_BUFFER, _UNATTENDED_BUFFER):
                 self._read(self._buffers[buffer])
-            self._read(step, drafter=False)
+            self._read(step, _is_in_forward_pass if forward_only else _is_before_output)
 
     def collect_calls(self) -> Verdict | None:
         """The first verdict on the checks of `calls` since this was last asked.
@@ -164,41 +168,37 @@ class Guard:
             for step in self._in_order():
                 self._read(step)
 
-    def crashed(self, error: BaseException) -> None:
-        """The engine is dying. Write what is unread, and say if an unrepaired id came before."""
+    def crashed(self, error: BaseException, scheduled: Iterable[str] = ()) -> None:
+        """Write what is unread as the engine dies, and whether an id or an index was the reason.
+
+        `scheduled` names the last step's requests, if its batch may not do so yet.
+        """
         self.drain()
-        last, self._last_unrepaired = self._last_unrepaired, None
-        if last is not None and self._steps_begun - last <= _CRASH_STEPS:
-            emit(Event.ENGINE_STOPPED, reason="invalid_id", error=type(error).__name__)
+        in_flight = [step for step in self._in_order() if not step.is_collected]
+        names = [*scheduled, *(name for step in in_flight for name in step.batch.request_ids)]
+        self._crashes.record(error, self._last_number, map(self.reporter.client_id, names))
 
     def launch(
-        self, step: Step, check: str, site: Site | None, ids: torch.Tensor, *args: Any, **kw: Any
+        self, step: Step, check: str, site: Site, ids: torch.Tensor, *args: Any, **kw: Any
     ) -> Any:
-        """Run one of `GuardKernels`' checks for a `Step`."""
-        if ids.is_cuda and ids.device.index != torch.cuda.current_device():
-            with torch.cuda.device(ids.device):  # Triton launches on the current device
-                return self.launch(step, check, site, ids, *args, **kw)
-        kernels = self._kernels(step, ids.device)
-        arguments = (ids, *args) if site is None else (self._sites.number(site), ids, *args)
-        try:
-            result = getattr(kernels, check)(*arguments, **kw)
-        except Exception as error:
-            if not kernels.late or is_capturing(ids.device):
-                raise
-            # The twin repairs alike, so this rank stays in step with the others, only slower.
-            report_own_error(f"the Triton kernel {check}", error)
-            kernels = TorchKernels(kernels.board)
-            kernels.begin(step.repair, step.buffer)
-            result = getattr(kernels, check)(*arguments, **kw)
-            self._devices[ids.device].kernels = kernels
-        result, found = result if check == "check_lookup" else (None, result)
+        """Run one of `GuardKernels`' checks of ids for a `Step`."""
+        if step.watched:
+            step.ran.add(site)
+        number = self._sites.number(site)
+        found = self.on(ids.device).launch(step, check, number, ids, *args, **kw)
+        result, found = found if check == "check_lookup" else (None, found)
         if found:
             self._read(step)
         return result
 
     def is_late(self, device: torch.device) -> bool:
         """Whether findings on `device` wait for `collect` or `drain`."""
-        return self._device(device).kernels.late
+        return self.on(device).kernels.late
+
+    def take_lookups(self) -> list[Site]:
+        """Return the sites whose lookups have run in watched steps since this was last asked."""
+        numbers = [each for state in self._devices.values() for each in state.board.take_lookups()]
+        return [site for _, site in self._sites.in_hop_order(numbers)]
 
     def report(
         self,
@@ -222,7 +222,7 @@ class Guard:
             elif verdict is not None and not is_call:
                 self._verdicts.append(verdict)
                 if verdict.action is Action.OBSERVED:
-                    self._last_unrepaired = self._steps_begun
+                    self._crashes.last_unrepaired = self._last_number
 
     def _standing(self, buffer: int, policy: Policy) -> Step:
         step = self._buffers[buffer]
@@ -231,42 +231,46 @@ class Guard:
             step = self._buffers[buffer] = Step(self, buffer, policy, None)
         return step
 
-    def _kernels(self, step: Step, device: torch.device) -> GuardKernels:
-        state = self._device(device)
-        # A captured `begin` would pin every replay to this step.
-        if state.step is not step and not is_capturing(device):
-            state.kernels.begin(step.repair, step.buffer)
-            state.step = step
-        return state.kernels
-
-    def _device(self, device: torch.device) -> _Device:
+    def on(self, device: torch.device) -> Device:
+        """Return the guard's state on `device`, making it if need be."""
         state = self._devices.get(device)
         if state is None:
-            board = Board(len(self._buffers), self._rows, pinned=device.type == "cuda")
-            state = self._devices[device] = _Device(_new_kernels(board, device))
+            state = self._devices[device] = Device(device, len(self._buffers), self._rows)
         return state
 
     def is_clean(self) -> bool:
-        return all(state.kernels.board.is_clean() for state in tuple(self._devices.values()))
+        for state in tuple(self._devices.values()):  # noqa: SIM110 (a generator costs every step)
+            if not state.board.is_clean():
+                return False
+        return True
 
     def _in_order(self) -> list[Step]:
         return sorted(filter(None, self._buffers), key=lambda step: step.number or -1)
 
-    def _read(self, step: Step | None, *, drafter: bool = True) -> None:
+    def _read(self, step: Step | None, has_finished: SiteFilter | None = None) -> None:
+        """Report a step's findings. A GPU may reorder a running kernel's stores, so the sites whose
+        launches are not known to have finished are left for later."""
         if step is None:
             return
         with self.lock:
             for state in tuple(self._devices.values()):
-                board = state.kernels.board
-                numbers = board.dirty_sites(step.buffer)
+                numbers = state.board.dirty_sites(step.buffer)
                 for number, site in self._sites.in_hop_order(numbers):
-                    if drafter or not site.drafter:
-                        for finding in board.take(step.buffer, number):
+                    if has_finished is None or has_finished(site):
+                        for finding in state.board.take(step.buffer, number):
                             self.report(step, site, finding)
 
 
+def _is_before_output(site: Site) -> bool:
+    return not site.drafter
+
+
+def _is_in_forward_pass(site: Site) -> bool:
+    return not site.drafter and site.event in _FORWARD_PASS
+
+
 # A captured graph may still write to a board that a second engine in the process outgrew.
-_outgrown: list[_Device] = []
+_outgrown: list[Device] = []
 
 
 @functools.cache
@@ -277,19 +281,3 @@ def the_guard() -> Guard:
 
 
 os.register_at_fork(after_in_child=the_guard.cache_clear)
-
-
-def _new_kernels(board: Board, device: torch.device) -> GuardKernels:
-    backend = settings().backend
-    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
-        try:
-            from tokensan.kernels.guard_triton import TritonKernels
-
-            return TritonKernels(board, device)
-        except Exception as error:
-            report_own_error("the Triton backend", error)
-    return TorchKernels(board)
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

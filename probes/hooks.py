@@ -18,7 +18,9 @@ from tokensan.tracer.records import Event
 from tokensan.tracer.settings import settings
 
 _SITE_NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
-_RESERVED = frozenset(event.value for event in Event)
+# Events that came after the first release are left free: a program may already use their names.
+_LATER_EVENTS = (Event.PARAMETERS, Event.PROMPT, Event.PENALTIES, Event.CRASH)
+_RESERVED = frozenset(event.value for event in Event if event not in _LATER_EVENTS)
 
 
 class Checked(NamedTuple):

@@ -9,7 +9,7 @@ from tokensan.kernels.guard_board import Finding, Health, window_start
 from tokensan.probes.errors import report_own_error
 from tokensan.probes.sites import Request, Site, Table, Verdict
 from tokensan.tracer.causes import Evidence, classify
-from tokensan.tracer.policies import Stake, decide
+from tokensan.tracer.policies import HARMLESS, Stake, decide
 from tokensan.tracer.records import Action, Cause, Event
 from tokensan.tracer.settings import settings
 
@@ -26,6 +26,7 @@ _IDS_FIELD: dict[str, str] = {
     Event.ASYNC_OUTPUT: "sampled_token_ids",
     Event.ASYNC_DRAFTS: "draft_token_ids",
 }
+_OTHER_PROMPT_READERS = (Event.NEXT_TOKEN, Event.PROMPT, Event.PENALTIES)
 _BROKEN_LOGITS: dict[int, tuple[Cause, str]] = {
     Health.ALL_MASKED: (Cause.ALL_MASKED_LOGITS, "-inf"),
     Health.INFINITE: (Cause.NAN_LOGITS, "inf"),
@@ -88,6 +89,8 @@ class Hop:
             return Stake.DRAFT
         if self.request_id is None:
             return Stake.UNOWNED
+        if self.site.stake is not None:
+            return self.site.stake
         if self.table.positional:
             return Stake.POSITION
         if self.is_sampled and finding.row >= 0 and finding.column > 0:
@@ -117,8 +120,8 @@ class Hop:
 
     def cause(self, vocab_size: int) -> Cause:
         finding, request = self.finding, self.request
-        could_be_prompt = self.is_input or self.site.event == Event.NEXT_TOKEN
-        supplied = could_be_prompt and request is not None and finding.value in request.prompt
+        could_be_prompt = self.is_input or self.site.event in _OTHER_PROMPT_READERS
+        in_prompt = could_be_prompt and request is not None and finding.value in request.prompt
         return classify(
             Evidence(
                 value=finding.value,
@@ -129,8 +132,8 @@ class Hop:
                 sampled=self.is_sampled,
                 in_engine=not self.is_call,
                 positional=self.table.positional,
-                supplied=supplied or bool(self.own_fields.get("supplied_as")),
-                multimodal=request is not None and request.multimodal,
+                supplied=in_prompt or bool(self.own_fields.get("supplied_as")),
+                multimodal=in_prompt and request is not None and request.multimodal,
                 stored_rows=self.step.logits_width if self.is_sampled else self.table.stored_rows,
                 target_vocab=vocab_size if self.site.drafter else 0,
             )
@@ -192,7 +195,7 @@ class Hop:
         return fields
 
     def verdict(self, cause: Cause, origin: str) -> Verdict:
-        feeds_target = self.is_input or self.site.event == Event.NEXT_TOKEN
+        feeds_target = self.is_input or self.site.event in (Event.NEXT_TOKEN, Event.PROMPT)
         return Verdict(
             step=self.step.number,
             request_id=self.request_id,
@@ -206,8 +209,7 @@ class Hop:
             cause=cause,
             site=self.site.event,
             origin=origin,
-            taints_cache=cause is Cause.NAN_LOGITS
-            or (feeds_target and self.stake is not Stake.DRAFT),
+            taints_cache=cause is Cause.NAN_LOGITS or (feeds_target and self.stake not in HARMLESS),
         )
 
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from tokensan.probes.crashes import CrashLog
 from tokensan.probes.errors import InvalidTokenError, stop_engine
 from tokensan.probes.sites import Verdict
-from tokensan.tracer.policies import Stake
+from tokensan.tracer.policies import HARMLESS, Stake
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
 from tokensan.tracer.writer import emit
@@ -20,7 +21,6 @@ from tokensan.tracer.writer import emit
 STOP_REASON_PREFIX = "tokensan: "
 BREAKER_SECONDS = 60.0
 _REMEMBERED_REQUESTS = 4096
-_CRASH_STEPS = 4
 
 _WORST_LAST = [
     Outcome.PAST_END,
@@ -69,7 +69,7 @@ class Ledger:
         self._closed: dict[str, None] = {}
         self._waiting: list[Verdict] = []
         self._nan_times: deque[float] = deque(maxlen=max(settings().breaker, 1))
-        self._last_unrepaired: int | None = None
+        self._crashes = CrashLog()
 
     def tainted(self) -> list[str]:
         return [request_id for request_id, case in self.cases.items() if case.tainted]
@@ -78,13 +78,13 @@ class Ledger:
         """May raise `InvalidTokenError` or `EngineStopped`, as `after_delivery` may."""
         for verdict in verdicts:
             if verdict.action is Action.OBSERVED:
-                self._last_unrepaired = verdict.step
+                self._crashes.last_unrepaired = verdict.step
             if verdict.request_id is None:
                 if verdict.action is Action.RAISED:
                     raise _stop(verdict)
             elif not scheduler.is_running(verdict.request_id):
                 self._note(verdict, Outcome.PAST_END)
-            elif verdict.stake in (Stake.LATER_TOKEN, Stake.DRAFT):
+            elif verdict.stake is Stake.LATER_TOKEN or verdict.stake in HARMLESS:
                 self._waiting.append(verdict)
                 if verdict.taints_cache and verdict.action is not Action.OBSERVED:
                     scheduler.evict(verdict.request_id)
@@ -119,11 +119,9 @@ class Ledger:
         if (case := self.cases.get(request_id)) is not None:
             case.outcome = Outcome.REQUEST_FAILED
 
-    def crashed(self, error: BaseException, step: int) -> None:
-        """The scheduler is dying. Says so if an unrepaired id came just before."""
-        last, self._last_unrepaired = self._last_unrepaired, None
-        if last is not None and step - last <= _CRASH_STEPS:
-            emit(Event.ENGINE_STOPPED, reason="invalid_id", error=type(error).__name__)
+    def crashed(self, error: BaseException, step: int, request_ids: Iterable[str] = ()) -> None:
+        """Record the scheduler's death, if an id or an index was the reason."""
+        self._crashes.record(error, step, request_ids)
 
     def _act(self, verdict: Verdict, request_id: str, scheduler: Scheduler) -> None:
         outcome = _OUTCOMES[verdict.action]

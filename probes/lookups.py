@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tokensan.kernels.guard_torch import in_range
 from tokensan.probes import tables
+from tokensan.probes.device import is_capturing
 from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
-from tokensan.probes.guard import Guard, is_capturing, the_guard
+from tokensan.probes.guard import Guard, the_guard
 from tokensan.probes.ledger import error_for
 from tokensan.probes.sites import Site, Table
 from tokensan.probes.step import Step
@@ -48,6 +49,8 @@ def check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
         if ids.is_cuda and ids.device not in _ready_for_capture:
             _prepare_for_capture(guard, ids.device)
         if in_range(ids, rows):
+            if step is not None and step.watched:  # the audit looks for the check's mark
+                step.check_lookup(_site_of(weight), ids, rows)
             return ids
         if step is None:
             return _check_call(guard, ids, rows, tables.table_of(weight, thorough=True))
@@ -145,7 +148,7 @@ def _layer_site(stored_rows: int, name: str, function: str) -> Site:
 def _capture(guard: Guard, step: Step | None, site: Site, ids: Tensor, bound: int) -> Tensor:
     """Put the check into a CUDA graph, where it runs at every replay."""
     ready = guard.adapted or ids.device in _ready_for_capture
-    if not (ready and guard.is_late(ids.device)):
+    if not (ready and guard.on(ids.device).kernels.capturable):
         reason = "the Triton backend is off" if ready else "no eager run came before its capture"
         warn_once("capture", f"warning: a CUDA graph's embeddings are unguarded: {reason}")
         return ids
@@ -160,10 +163,10 @@ def _prepare_for_capture(guard: Guard, device: torch.device) -> None:
 
     def launch_once() -> None:
         site = Site(Event.EMBEDDING, FUNCTION, table=Table())
-        with torch.cuda.device(device):
-            for dtype in ID_TYPES:
-                guard.calls.check_lookup(site, torch.zeros(1, dtype=dtype, device=device), 1)
-            torch.cuda.synchronize(device)
+        torch.cuda.set_device(device)  # a new thread starts on GPU 0
+        for dtype in ID_TYPES:
+            guard.calls.check_lookup(site, torch.zeros(1, dtype=dtype, device=device), 1)
+        torch.cuda.synchronize(device)
 
     _ready_for_capture.add(device)
     if not guard.adapted:

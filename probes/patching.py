@@ -60,6 +60,7 @@ class Probe:
 
 
 _attached: set[Probe] = set()
+_hooked: set[tuple[object, ...]] = set()
 _misfits: dict[Probe, str] = {}
 
 
@@ -72,7 +73,8 @@ def attach(probes: Iterable[Probe], module: ModuleType) -> None:
         owner: Any = module
         for class_name in classes:
             owner = getattr(owner, class_name, None)
-        original = vars(owner).get(name) if owner is not None else None
+        member = vars(owner).get(name) if owner is not None else None
+        original = member.__func__ if isinstance(member, staticmethod) else member
         if not inspect.isfunction(original):
             _misfits[probe] = f"{probe.module} has no function {probe.path}"
             continue
@@ -80,12 +82,18 @@ def attach(probes: Iterable[Probe], module: ModuleType) -> None:
         if lacking := [each for each in probe.arguments if each not in parameters]:
             _misfits[probe] = f"{probe.path} takes no argument {', '.join(lacking)}"
             continue
+        _attached.add(probe)
+        # Alternatives for two versions may lead to one function, through a module's imports.
+        hooks = (owner, name, probe.name, probe.before, probe.after, probe.failed)
+        if hooks in _hooked:
+            continue
+        _hooked.add(hooks)
         positional = (p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
         wrapper = _wrap(probe, original, {each: i for i, each in enumerate(positional)})
-        setattr(owner, name, wrapper)
         if owner is module:
-            _rebind(module.__name__.partition(".")[0], name, original, wrapper)
-        _attached.add(probe)
+            replace_function(module, name, wrapper)
+        else:
+            setattr(owner, name, wrapper if member is original else staticmethod(wrapper))
 
 
 def _wrap(probe: Probe, original: Callable[..., Any], positions: dict[str, int]) -> Any:
@@ -112,8 +120,10 @@ def _wrap(probe: Probe, original: Callable[..., Any], positions: dict[str, int])
     return probed
 
 
-def _rebind(package: str, name: str, original: object, wrapper: object) -> None:
-    """Reach the modules that imported the function by name before it was probed."""
+def replace_function(home: ModuleType, name: str, wrapper: object) -> None:
+    """Replace a module's function, also in the modules of its package that imported it by name."""
+    original, package = vars(home)[name], home.__name__.partition(".")[0]
+    setattr(home, name, wrapper)
     for module_name, module in tuple(sys.modules.items()):
         if module_name.startswith(f"{package}.") and vars(module).get(name) is original:
             setattr(module, name, wrapper)

@@ -110,6 +110,10 @@ class Reporter:
             _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
         return hop.verdict(cause, origin)
 
+    def client_id(self, request_id: str) -> str:
+        request = self._find(request_id)
+        return request.client_id if request else request_id
+
     def _find(self, request_id: str) -> Request | None:
         """The id is already repaired, so its verdict must not be lost for want of a description."""
         try:

@@ -21,6 +21,7 @@ class Site(NamedTuple):
     function: str  # where the probe sits
     drafter: bool = False  # its ids decide only the acceptance rate, and it runs after the output
     table: Table | None = None
+    stake: Stake | None = None  # what depends on its ids, where the finding does not tell
 
 
 @dataclass(frozen=True)

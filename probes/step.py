@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from tokensan.kernels.guard_board import WINDOW, Finding, Health, Repair, window_start
-from tokensan.kernels.guard_interface import Rows, Sampled
+from tokensan.kernels.guard_interface import Pass, Rows, Sampled
 from tokensan.probes.sites import Batch, Site
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import settings
@@ -22,17 +23,23 @@ if TYPE_CHECKING:
 
 _REPAIRS = {Policy.TRACE: Repair.NONE, Policy.CLAMP: Repair.CLAMP}
 _ONE_A_REQUEST = Rows()
+_NO_BATCH = Batch()
 
 
 class Step:
-    def __init__(self, guard: Guard, buffer: int, policy: Policy, number: int | None) -> None:
+    def __init__(
+        self, guard: Guard, buffer: int, policy: Policy, number: int | None, watched: bool = False
+    ) -> None:
         self._guard = guard
         self.buffer = buffer
         self.policy = policy
         # `assert` repairs too: the error is raised on the host, never by a device-side assert.
         self.repair = _REPAIRS.get(policy, Repair.REPLACE)
         self.number = number
-        self.batch = Batch()
+        self.watched = watched
+        self.ran: set[Site] = set()  # if it is watched
+        self.is_collected = False
+        self.batch = _NO_BATCH
         self.logits_width = 0
         self.own_fields: dict[Site, dict[str, Any]] = {}  # for a site's record, should it have one
         self.recovered: dict[int, tuple[Site, Finding]] = {}  # bad candidates, by row
@@ -40,8 +47,17 @@ class Step:
 
     def check_inputs(self, site: Site, ids: Tensor, bound: int, rows: Rows) -> None:
         """Flat ids on their way into a model, whose lookups are then told apart by `rows.ends`."""
-        role = int(site.drafter)
+        role = Pass.DRAFTER if site.drafter else Pass.TARGET
         self._guard.launch(self, "check_ids", site, ids, bound, rows, layout_role=role)
+
+    def begin_drafter(self, device: torch.device, *, decoding: bool = False) -> None:
+        """Count the lookups that follow as the drafter's, so that none of them fails a request.
+
+        They name no request until `check_inputs` has seen the drafter's inputs. `decoding` is for
+        its later passes, which have one id for each request and then padding.
+        """
+        requests = len(self.batch.request_ids) if decoding else 0
+        self._guard.on(device).launch(self, "begin_drafter", requests)
 
     def check_ids(self, site: Site, ids: Tensor, bound: int, rows: Rows = _ONE_A_REQUEST) -> None:
         """Ids between the sampler and a model: [requests], [requests, drafts] or flat."""
@@ -56,7 +72,8 @@ class Step:
         """Logits as the sampler sees them: each request's last row, or those that verify drafts."""
         if settings().logits:
             self.logits_width = logits.shape[-1]
-            self._guard.launch(self, "scan_logits", None, logits, last=last, first_row=first_row)
+            device = self._guard.on(logits.device)
+            device.launch(self, "scan_logits", logits, last=last, first_row=first_row)
 
     def check_sampled(self, site: Site, ids: Tensor, bound: int, sampled: Sampled) -> None:
         """The sampler's [requests, width] output: the one place where a row may be cut."""
@@ -83,9 +100,9 @@ class Step:
 
         `padding` is the rest of their row, which the record shows too.
         """
-        bad = [column for column, value in enumerate(ids) if not 0 <= value < bound]
-        if not bad:
+        if not ids or (min(ids) >= 0 and max(ids) < bound):
             return False
+        bad = [column for column, value in enumerate(ids) if not 0 <= value < bound]
         finding = Finding(
             row=-1,
             bad_ids=len(bad),

@@ -11,16 +11,21 @@ TARGETS |= dict.fromkeys(
         "vllm.v1.engine.output_processor",
         "vllm.v1.sample.rejection_sampler",
         "vllm.v1.sample.sampler",
+        "vllm.v1.spec_decode.dflash",
         "vllm.v1.spec_decode.eagle",
         "vllm.v1.spec_decode.llm_base_proposer",
         "vllm.v1.worker.gpu_input_batch",
         "vllm.v1.worker.gpu_model_runner",
+        "vllm.v1.worker.gpu_worker",
         "vllm.v1.worker.gpu.async_utils",
         "vllm.v1.worker.gpu.model_runner",
         "vllm.v1.worker.gpu.sample.logprob",
+        "vllm.v1.worker.gpu.sample.penalties",
         "vllm.v1.worker.gpu.sample.sampler",
         "vllm.v1.worker.gpu.spec_decode.autoregressive.speculator",
+        "vllm.v1.worker.gpu.spec_decode.dflash.speculator",
         "vllm.v1.worker.gpu.spec_decode.eagle.speculator",
+        "vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator",
         "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator",
         "vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator",
     ),
@@ -39,6 +44,9 @@ TARGETS |= dict.fromkeys(
         "vllm.model_executor.layers.vocab_parallel_embedding",
     ),
     "tokensan.probes.vllm.embedding:attach",
+)
+TARGETS["vllm.model_executor.layers.fused_embed_norm"] = (
+    "tokensan.probes.vllm.direct_lookups:attach"
 )
 TARGETS |= dict.fromkeys(
     ("vllm.compilation.backends", "vllm.envs"), "tokensan.probes.vllm.compile_cache:attach"

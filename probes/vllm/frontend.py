@@ -1,12 +1,15 @@
-"""Turns a failed pooling request into an error: vLLM's pooling outputs have no finish reason."""
+"""The probe in vLLM's front end, where the engine's outputs become replies."""
 
+from tokensan.probes.crashes import CrashLog
 from tokensan.probes.ledger import STOP_REASON_PREFIX
 from tokensan.probes.patching import Call, Probe
+from tokensan.probes.vllm.requests import client_id
 
 MODULE = "vllm.v1.engine.output_processor"
 
 
 def fail_pooling_requests(call: Call) -> None:
+    """Turn a failed pooling request into an error: its output has no finish reason."""
     for output in call["engine_core_outputs"]:
         if output.pooling_output is None or not isinstance(output.stop_reason, str):
             continue
@@ -16,6 +19,12 @@ def fail_pooling_requests(call: Call) -> None:
             state.queue.put(RuntimeError(output.stop_reason))
 
 
+def crashed(call: Call) -> None:
+    """An error in the detokenizer or the logprobs ends the server, like one in the engine."""
+    request_ids = [client_id(output.request_id) for output in call["engine_core_outputs"]]
+    CrashLog().record(call.result, 0, request_ids)
+
+
 PROBES = [
     Probe(
         "pooling failure",
@@ -23,5 +32,6 @@ PROBES = [
         "OutputProcessor.process_outputs",
         ("engine_core_outputs",),
         before=fail_pooling_requests,
+        failed=crashed,
     )
 ]

@@ -7,7 +7,7 @@ from tokensan.probes.ledger import Ledger
 from tokensan.probes.sites import Verdict
 from tokensan.probes.vllm.delivery import Delivery
 from tokensan.probes.vllm.side_channel import Inbox
-from tokensan.tracer.policies import Stake
+from tokensan.tracer.policies import HARMLESS, Stake
 from tokensan.tracer.records import Action
 
 _REMEMBERED_STEPS = 64
@@ -34,7 +34,7 @@ class OtherRanks:
         for verdict in dict.fromkeys(waiting):
             if (verdict.step or 0) > step or any(verdict in known for known in self._known):
                 continue
-            if verdict.stake is Stake.DRAFT or verdict.request_id is None:
+            if verdict.stake in HARMLESS or verdict.request_id is None:
                 news.append(verdict)
             elif verdict.step == step or delivery.is_running(verdict.request_id):
                 news.append(_as_disagreement(verdict))

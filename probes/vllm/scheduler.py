@@ -114,7 +114,8 @@ def after_delivery(call: Call) -> None:
 
 def crashed(call: Call) -> None:
     if (state := getattr(call["self"], _ATTRIBUTE, None)) is not None:
-        state.ledger.crashed(call.result, state.step)
+        running = [client_id(request.request_id) for request in call["self"].running]
+        state.ledger.crashed(call.result, state.step, running)
 
 
 def _notice_ids_with_no_text(state: _State, output: Any, step: int) -> None:

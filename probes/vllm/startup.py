@@ -2,17 +2,23 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokensan.probes import patching
+from tokensan.probes import audit, patching
 from tokensan.probes.patching import Call, Probe
 from tokensan.probes.sites import Site
-from tokensan.probes.vllm import embedding
-from tokensan.probes.vllm.worker import Worker
+from tokensan.probes.vllm import direct_lookups, embedding
+from tokensan.probes.vllm.worker import Worker, is_first_stage, is_last_stage
 from tokensan.tracer.settings import settings
 
-# Given a loaded runner: further probes that it calls for, and sentences on what stays unguarded.
-Inspection = Callable[[Any], tuple[list[Probe], list[str]]]
+
+class Inspection(NamedTuple):
+    """What a loaded runner shows."""
+
+    probes: Sequence[Probe] = ()  # further ones that it calls for
+    unguarded: Sequence[str] = ()  # sentences for the operator
+    idle_sites: Sequence[str] = ()  # which those sentences account for
+    further_sites: Sequence[str] = ()  # that each of its steps passes
 
 
 def startup_probe(
@@ -20,22 +26,27 @@ def startup_probe(
     module: str,
     probes: Sequence[Probe],
     output_site: Site,
-    inspect: Inspection = lambda runner: ([], []),
+    inspect: Callable[[Any], Inspection] = lambda runner: Inspection(),
 ) -> Probe:
     def start(call: Call) -> None:
         runner = call["self"]
-        further, unguarded = inspect(runner)
-        found = patching.coverage([*probes, *further])
+        seen = inspect(runner)
+        found = patching.coverage([*probes, *seen.probes])
         for name, reason in embedding.attached().items():
             if reason is None:
                 found.attached.append(name)
             else:
                 found.missing[name] = reason
-        worker = Worker(runner, output_site, found.can_repair)
+        sites = _sites_of_a_step(runner.vllm_config, seen) - found.missing.keys()
+        worker = Worker(adapter, runner, output_site, found.can_repair, sites)
+        drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+        for model in (runner.model, getattr(drafter, "model", None)):
+            if model is not None and hasattr(model, "named_modules"):
+                direct_lookups.probe_short_position_tables(model, runner.max_model_len)
         patching.announce(
             adapter,
             found,
-            [*unguarded, *_overridden(runner, probes), *_limits(runner.vllm_config)],
+            [*seen.unguarded, *_overridden(runner, probes), *_limits(runner.vllm_config)],
             model=worker.model,
             versions={
                 name: str(sys.modules[name].__version__)
@@ -45,6 +56,18 @@ def startup_probe(
         )
 
     return Probe("start-up", module, "GPUModelRunner.load_model", after=start, essential=True)
+
+
+def _sites_of_a_step(config: Any, seen: Inspection) -> set[str]:
+    encodes_only = getattr(config.ec_transfer_config, "is_ec_producer", False)
+    if encodes_only or getattr(config, "is_mm_encoder_only", False):
+        return set()
+    sites = {audit.INPUTS, *seen.further_sites}
+    if is_first_stage():
+        sites.add(audit.EMBEDDING)
+    if is_last_stage() and config.model_config.runner_type != "pooling":
+        sites |= {audit.SAMPLED, audit.LOGITS} if settings().logits else {audit.SAMPLED}
+    return sites.difference(seen.idle_sites)
 
 
 def _overridden(runner: Any, probes: Sequence[Probe]) -> Iterator[str]:

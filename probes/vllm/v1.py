@@ -3,6 +3,7 @@
 import torch
 
 from tokensan.kernels.guard_interface import Rows, Sampled
+from tokensan.probes import audit
 from tokensan.probes.patching import Call, Probe
 from tokensan.probes.sites import Site
 from tokensan.probes.step import Step
@@ -16,6 +17,7 @@ BATCH = "vllm.v1.worker.gpu_input_batch"
 SAMPLER = "vllm.v1.sample.sampler"
 VERIFIER = "vllm.v1.sample.rejection_sampler"
 PROPOSERS = ("vllm.v1.spec_decode.llm_base_proposer", "vllm.v1.spec_decode.eagle")
+DFLASH = "vllm.v1.spec_decode.dflash"
 
 INPUTS = Site(Event.MODEL_INPUTS, "GPUModelRunner._prepare_input_ids")
 SAMPLED = Site(Event.SAMPLER_OUTPUT, "Sampler.sample")
@@ -49,6 +51,8 @@ def model_inputs(call: Call, worker: Worker, step: Step) -> None:
 def sampling_starts(call: Call, worker: Worker, step: Step) -> None:
     worker.verifying = call["spec_decode_metadata"] is not None
     worker.awaits_sampled = True
+    if worker.arrivals.suspects:
+        worker.arrivals.mask_v1_penalties(step, call["self"].input_batch)
 
 
 @in_step
@@ -96,6 +100,30 @@ def _check_sampled(
 
 
 @in_step
+def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
+    """Prompt logprobs index by the prompt's ids. `Arrivals` has dealt with a bad one's request."""
+    if worker.arrivals.suspects and step.repair:
+        call["token_ids"] = call["token_ids"].clamp(0, worker.vocab_size - 1)
+
+
+@in_step
+def drafter_starts(call: Call, worker: Worker, step: Step) -> None:
+    worker.drafter_passes = 0
+    if hasattr(call["self"].drafter, "set_inputs_first_pass"):  # it has a model with an embedding
+        step.begin_drafter(worker.device)
+        if step.watched:
+            worker.audit.expect([audit.ROTATION, audit.DRAFTER_EMBEDDING])
+
+
+@in_step
+def drafter_pads(call: Call, worker: Worker, step: Step) -> None:
+    """The drafter pads its batch once for the first pass, and once for all the later ones."""
+    worker.drafter_passes += 1
+    if worker.drafter_passes == 2:
+        step.begin_drafter(worker.device, decoding=True)
+
+
+@in_step
 def next_ids(call: Call, worker: Worker, step: Step) -> None:
     # Under async scheduling the target reads these as well as the drafter.
     site = NEXT_TOKEN if worker.is_async else NEXT_TOKEN._replace(drafter=True)
@@ -107,7 +135,9 @@ def rotated_ids(call: Call, worker: Worker, step: Step) -> None:
     count, _, attention = call.result
     ends = attention.query_start_loc[1 : len(step.batch.request_ids) + 1]
     ids = call["self"].input_ids[:count]
-    step.check_inputs(ROTATION, ids, worker.drafter_vocab_size, Rows(ends, worker.exempt))
+    mask_token = getattr(call["self"], "parallel_drafting_token_id", 0)
+    bound = max(worker.drafter_vocab_size, mask_token + 1)
+    step.check_inputs(ROTATION, ids, bound, Rows(ends, worker.exempt))
 
 
 @in_step
@@ -169,14 +199,29 @@ SITES = [
         after=other_samplers_ids,
         essential=True,
     ),
+    Probe("logprobs", SAMPLER, "Sampler.gather_logprobs", ("token_ids",), before=gathered_ids),
     *(
         Probe(name, module, f"SpecDecodeBaseProposer.{method}", after=hook)
         for name, method, hook in (
             ("next tokens", "prepare_next_token_ids_padded", next_ids),
             ("drafter rotation", "set_inputs_first_pass", rotated_ids),
+            ("drafter's later passes", "_determine_batch_execution_and_padding", drafter_pads),
         )
         for module in PROPOSERS
     ),
-    Probe("draft output", RUNNER, "GPUModelRunner.propose_draft_token_ids", after=draft_ids),
+    Probe(
+        "DFlash inputs",
+        DFLASH,
+        "DFlashProposer.set_inputs_first_pass",
+        after=rotated_ids,
+        optional=True,
+    ),
+    Probe(
+        "draft output",
+        RUNNER,
+        "GPUModelRunner.propose_draft_token_ids",
+        before=drafter_starts,
+        after=draft_ids,
+    ),
 ]
 PROBES = [*SITES, startup_probe("vLLM's V1 runner", RUNNER, SITES, OUTPUT)]

@@ -1,17 +1,14 @@
 """The sites of vLLM's V2 model runner (`gpu/model_runner.py`), in the order an id passes them."""
 
-import functools
-import sys
 from typing import Any
 
-from tokensan.kernels.guard_board import PLACEHOLDER
 from tokensan.kernels.guard_interface import Rows, Sampled
-from tokensan.probes import patching
+from tokensan.probes import audit
 from tokensan.probes.patching import Call, Probe
 from tokensan.probes.sites import Site
 from tokensan.probes.step import Step
-from tokensan.probes.vllm import embedding
-from tokensan.probes.vllm.startup import startup_probe
+from tokensan.probes.vllm import v2_drafters
+from tokensan.probes.vllm.startup import Inspection, startup_probe
 from tokensan.probes.vllm.worker import Worker, in_step, step_probes
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
@@ -20,34 +17,12 @@ RUNNER = "vllm.v1.worker.gpu.model_runner"
 OUTPUTS = "vllm.v1.worker.gpu.async_utils"
 SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
 LOGPROBS = "vllm.v1.worker.gpu.sample.logprob"
-VERIFIER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler"
-ROTATIONS = {
-    f"vllm.v1.worker.gpu.spec_decode.{package}.speculator": function
-    for package, function in (
-        ("target_dependent_ar", "prepare_prefill_inputs"),
-        ("standalone_ar", "prepare_prefill_inputs"),
-        ("autoregressive", "prepare_prefill_inputs"),
-        ("eagle", "prepare_eagle_inputs"),
-    )
-}
+PENALTIES = "vllm.v1.worker.gpu.sample.penalties"
 
 INPUTS = Site(Event.MODEL_INPUTS, "GPUModelRunner.prepare_inputs")
 GATHERED = Site(Event.SAMPLER_OUTPUT, "compute_topk_logprobs")
 SAMPLED = Site(Event.SAMPLER_OUTPUT, "GPUModelRunner.sample")
-ROTATION = Site(Event.ROTATION, "prepare_prefill_inputs", drafter=True)
-DRAFTS = Site(Event.DRAFT_OUTPUT, "Speculator.propose", drafter=True)
 OUTPUT = Site(Event.ASYNC_OUTPUT, "AsyncOutput.get_output")
-
-
-@functools.cache
-def _placeholder_is_no_draft() -> bool:
-    """Whether a draft of -1 is safe: the verifier rejects it, and the embedding probe hides it."""
-    rejects = hasattr(sys.modules.get(VERIFIER), "gather_draft_sampled")
-    return rejects and not any(embedding.attached().values())
-
-
-def _no_draft() -> int:
-    return PLACEHOLDER if _placeholder_is_no_draft() else 0
 
 
 def _is_partitioned(runner: Any) -> bool:
@@ -59,16 +34,34 @@ def _is_sharded(runner: Any) -> bool:
 
 
 @in_step
+def penalised_prompts(call: Call, worker: Worker, step: Step) -> None:
+    """Before `bincount`, which marks each new prompt's ids in a table with a row a request."""
+    call.memo = []
+    for new in worker.scheduler_output.scheduled_new_reqs if worker.arrivals.suspects else ():
+        if new.req_id in worker.arrivals.suspects:
+            row = worker.runner.req_states.req_id_to_index[new.req_id]
+            stored = call["all_token_ids"][row, : len(new.prompt_token_ids or ())]
+            if (original := worker.arrivals.mask_v2_penalties(step, new, stored)) is not None:
+                call.memo.append((stored, original))
+
+
+def restore_prompts(call: Call) -> None:
+    for stored, original in call.memo or ():
+        stored.copy_(original)
+
+
+@in_step
 def model_inputs(call: Call, worker: Worker, step: Step) -> None:
     if _is_partitioned(call["self"]):
         return
     batch = call.result
     worker.set_batch(step, batch.req_ids)
+    has_drafts = batch.num_draft_tokens and v2_drafters.allows_placeholders(worker)
     rows = Rows(
         ends=batch.query_start_loc[1 : batch.num_reqs + 1],
         exempt=worker.exempt,
-        logit_ends=batch.cu_num_logits[1:] if _placeholder_is_no_draft() else None,
-        no_draft=_no_draft(),
+        logit_ends=batch.cu_num_logits[1:] if has_drafts else None,
+        no_draft=v2_drafters.no_draft(worker) if has_drafts else 0,
         sequence_lengths=batch.seq_lens,
     )
     step.check_inputs(INPUTS, batch.input_ids[: batch.num_tokens], worker.vocab_size, rows)
@@ -102,14 +95,12 @@ def logits_of_older_samplers(call: Call) -> None:
 
 @in_step
 def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
-    """Logprobs index by id, unchecked, before the sampler returns. They get a harmless copy, and
-    `sampled_ids` then deals with the id itself."""
-    if not worker.awaits_sampled:
-        return
-    ids = call["sampled_token_ids"]
+    """Logprobs index by id, unchecked. They get a harmless copy, and the id itself is dealt with
+    by `sampled_ids` or, in a prompt, by `Arrivals`."""
+    ids, batch = call["sampled_token_ids"], step.batch
     if step.policy is not Policy.TRACE:
         call["sampled_token_ids"] = ids.clamp(0, worker.vocab_size - 1)
-    elif len(ids) == len(step.batch.request_ids) and not step.batch.drafts:
+    elif worker.awaits_sampled and len(ids) == len(batch.request_ids) and not batch.drafts:
         step.observe_ids(GATHERED, ids, worker.vocab_size, Rows())  # the gather may be fatal
 
 
@@ -127,48 +118,28 @@ def sampled_ids(call: Call, worker: Worker, step: Step) -> None:
     step.check_sampled(SAMPLED, output.sampled_token_ids, worker.vocab_size, sampled)
 
 
-@in_step
-def rotated_ids(call: Call, worker: Worker, step: Step) -> None:
-    batch, buffers = call["input_batch"], call["input_buffers"]
-    if (expanded := call["expanded_input_ids"]) is not None:
-        ids, starts = expanded[: call.result], buffers.query_start_loc
-    else:
-        ids, starts = buffers.input_ids[: batch.num_tokens], batch.query_start_loc
-    rows = Rows(starts[1 : batch.num_reqs + 1], worker.exempt)
-    step.check_inputs(ROTATION, ids, worker.drafter_vocab_size, rows)
-
-
-@in_step
-def draft_ids(call: Call, worker: Worker, step: Step) -> None:
-    drafts = call.result[: len(step.batch.request_ids)]
-    step.check_ids(DRAFTS, drafts, worker.vocab_size, Rows(all_drafts=True, no_draft=_no_draft()))
-
-
-@functools.cache
-def _draft_probe(speculator: type) -> Probe:
-    """Each speculator has a `propose` of its own, so the one in use is probed when it is met."""
-    probe = Probe(
-        "draft output", speculator.__module__, f"{speculator.__name__}.propose", after=draft_ids
-    )
-    patching.attach([probe], sys.modules[speculator.__module__])
-    return probe
-
-
-def inspect(runner: Any) -> tuple[list[Probe], list[str]]:
-    classes = type(getattr(runner, "speculator", None)).__mro__
-    proposers = [each for each in classes if "propose" in vars(each)]
-    unguarded = []
-    if proposers and not any(each.__module__ in ROTATIONS for each in classes):
-        unguarded.append(f"the inputs of {classes[0].__name__} are checked only at its embedding")
+def inspect(runner: Any) -> Inspection:
+    probes, unguarded = v2_drafters.inspect(getattr(runner, "speculator", None))
+    idle_sites = []
     if _is_sharded(runner):
         unguarded.append("logits are not checked under batch-sharded sampling, only ids")
+        idle_sites.append(audit.LOGITS)
     if _is_partitioned(runner):
         unguarded.append("under prefill context parallelism a bad input id fails no request")
-    return [_draft_probe(each) for each in proposers[:1]], unguarded
+        idle_sites.append(audit.INPUTS)
+    return Inspection(probes, unguarded, idle_sites, [probe.name for probe in probes])
 
 
 SITES = [
     *step_probes(RUNNER, OUTPUTS, ("AsyncOutput", "AsyncPoolingOutput")),
+    Probe(
+        "penalties",
+        PENALTIES,
+        "bincount",
+        ("all_token_ids",),
+        before=penalised_prompts,
+        after=restore_prompts,
+    ),
     Probe(
         "model inputs", RUNNER, "GPUModelRunner.prepare_inputs", after=model_inputs, essential=True
     ),
@@ -187,16 +158,6 @@ SITES = [
         after=sampled_ids,
         essential=True,
     ),
-    *(
-        Probe(
-            "drafter rotation",
-            module,
-            function,
-            ("input_buffers", "input_batch"),
-            after=rotated_ids,
-            optional=True,
-        )
-        for module, function in ROTATIONS.items()
-    ),
+    *v2_drafters.PROBES,
 ]
 PROBES = [*SITES, startup_probe("vLLM's V2 runner", RUNNER, SITES, OUTPUT, inspect)]

@@ -10,25 +10,35 @@ from typing import Any
 
 import torch
 
+from tokensan.probes import audit
 from tokensan.probes.guard import the_guard
-from tokensan.probes.patching import Call, Hook, Probe
+from tokensan.probes.patching import Call, Coverage, Hook, Probe, announce
 from tokensan.probes.sites import Batch, Site
 from tokensan.probes.step import Step
 from tokensan.probes.vllm import messages
+from tokensan.probes.vllm.arrivals import Arrivals
 from tokensan.probes.vllm.relay import Relay
 from tokensan.probes.vllm.requests import RequestBook
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.writer import set_rank, warn_once
 
+_GPU_WORKER = "vllm.v1.worker.gpu_worker"
+_GROUPS = "vllm.distributed.parallel_state"
 _ATTRIBUTE = "tokensan_worker"
 _PENDING = "tokensan_step"
+# Without one of these, a repaired id's request is not known, or its verdict goes nowhere.
+_NEEDED_FOR_REPAIR = {audit.INPUTS, audit.OUTPUT}
 
 _stepping: Worker | None = None
 
 
 class Worker:
-    def __init__(self, runner: Any, output_site: Site, can_repair: bool) -> None:
+    def __init__(
+        self, adapter: str, runner: Any, output_site: Site, can_repair: bool, sites: set[str]
+    ) -> None:
+        """`sites` names those that each step of this rank should pass."""
         config = runner.vllm_config
+        self.runner = runner
         self.model = str(config.model_config.served_model_name)
         self.vocab_size: int = config.model_config.get_vocab_size()
         draft_config = getattr(config.speculative_config, "draft_model_config", None)
@@ -38,6 +48,9 @@ class Worker:
         )
         self.device = torch.empty(0, device=runner.device).device
         self.is_async = bool(config.scheduler_config.async_scheduling)
+        self.is_first_stage = is_first_stage()
+        self.arrivals = Arrivals(self.vocab_size)
+        self.audit = audit.Audit(the_guard(), decodes=config.model_config.runner_type != "pooling")
         self.step: Step | None = None
         self.previous_step: Step | None = None
         # The rest lasts for one step.
@@ -47,7 +60,9 @@ class Worker:
         self.scanned_logits: int | None = None  # rows so far, while the sampler runs
         self.awaits_sampled = False
         self.verifying = False
+        self.drafter_passes = 0
 
+        self._adapter = adapter
         self._output_site = output_site
         self._can_repair = can_repair
         self._book = RequestBook(self.model)
@@ -56,15 +71,18 @@ class Worker:
         self._has_answered = False
         self._relay: Relay | None = None
         self._returns_output = _returns_output()
+        self._sites = sites | {audit.OUTPUT} if sites and self._returns_output else sites
+        if torch.distributed.is_initialized():
+            set_rank(torch.distributed.get_rank())
         the_guard().adapt(
             self.device,
             max_requests=config.scheduler_config.max_num_seqs,
             vocab_size=self.vocab_size,
             find_request=self._book.find,
             steps_in_flight=config.parallel_config.pipeline_parallel_size + 1,
+            max_sampled_width=getattr(runner, "decode_query_len", None)
+            or getattr(config.speculative_config, "num_speculative_tokens", 0) + 1,
         )
-        if torch.distributed.is_initialized():
-            set_rank(torch.distributed.get_rank())
         setattr(runner, _ATTRIBUTE, self)
 
     def begin(self, scheduler_output: Any) -> None:
@@ -77,6 +95,8 @@ class Worker:
         guard.reporter.forget(
             self._book.update(scheduler_output, stamp.traceparents if stamp else {})
         )
+        if self.arrivals.suspects:
+            self.arrivals.forget(scheduler_output.finished_req_ids)
         if stamp is None and all(request_id.startswith("_") for request_id in scheduled):
             return  # a warm-up, whose made-up requests no scheduler has seen
         self._reports = stamp is not None
@@ -88,9 +108,33 @@ class Worker:
         if stamp.side_channel and not self._returns_output and self._relay is None:
             self._relay = Relay(stamp.side_channel, self.device)
         if scheduled:
+            watched = self.audit.is_open and self._continue_audit(scheduler_output)
             policy = Policy(stamp.policy) if self._can_repair else Policy.TRACE
             self.scheduler_output = scheduler_output
-            self.step = guard.begin(stamp.step, policy, self.device)
+            self.step = guard.begin(stamp.step, policy, self.device, watched=watched)
+            if watched:
+                self.audit.watch(self.step)
+            for new in scheduler_output.scheduled_new_reqs:
+                self.arrivals.check(self.step, new)
+
+    def _continue_audit(self, scheduler_output: Any) -> bool:
+        """Report the sites that turned out not to run. Returns whether to watch this step."""
+        if missing := self.audit.judge():
+            self._can_repair &= _NEEDED_FOR_REPAIR.isdisjoint(missing)
+            reasons = dict.fromkeys(
+                missing, "it did not run in the first steps, so it is unguarded"
+            )
+            loss = [] if self._can_repair else ["from now on this worker only observes"]
+            announce(self._adapter, Coverage([], reasons, self._can_repair), loss, model=self.model)
+        drafts = sum(map(len, scheduler_output.scheduled_spec_decode_tokens.values()))
+        tokens = scheduler_output.total_num_scheduled_tokens - drafts
+        is_decode = tokens == len(scheduler_output.num_scheduled_tokens)
+        is_decode &= not scheduler_output.scheduled_new_reqs
+        if not (self.audit.is_open and self.audit.wants(is_decode)):
+            return False
+        has_no_ids = not is_decode and any(self.arrivals.suspects.values())  # prompt embeddings
+        self.audit.expect(self._sites - {audit.EMBEDDING} if has_no_ids else self._sites)
+        return True
 
     def set_batch(
         self, step: Step, request_ids: Sequence[str], discarded: Sequence[Any] | None = None
@@ -98,17 +142,18 @@ class Worker:
         drafts = self.scheduler_output.scheduled_spec_decode_tokens
         step.batch = Batch(request_ids, drafts, discarded)
         if (exempt := self._book.exempt(self.scheduler_output, request_ids)) is not None:
-            counts = torch.tensor(exempt, device="cpu", pin_memory=self.device.type == "cuda")
+            pinned = self.device.type == "cuda"
+            counts = torch.tensor(exempt, dtype=torch.int32, device="cpu", pin_memory=pinned)
             self.exempt = counts.to(self.device, non_blocking=True)
 
     def relay_early(self, step: Step) -> None:
         """Before the forward pass, so that the verdict is ahead of the token that it concerns."""
         if self._relay is not None and not the_guard().is_late(self.device):
-            self._relay.send_when_done(step)
+            self._relay.send_when_done(step, forward_only=True)
 
-    def hand_over(self, step: Step, output: Any) -> None:
+    def hand_over(self, step: Step, output: Any, *, forward_only: bool) -> None:
         if self._relay is not None:
-            self._relay.send_when_done(step)
+            self._relay.send_when_done(step, forward_only=forward_only)
         elif hasattr(output, "get_output"):
             setattr(output, _PENDING, (self, step))
         elif getattr(output, "req_ids", None):  # never the shared empty output
@@ -149,7 +194,7 @@ def step_probes(runner_module: str, outputs_module: str, outputs: Sequence[str])
         return Probe(name, runner_module, f"GPUModelRunner.{method}", **hooks)
 
     around_step = {"after": _leave_step, "failed": _crash_step}
-    around_dummy = {"before": _enter_dummy, "after": _leave_dummy, "failed": _leave_dummy}
+    around_dummy = {"before": _enter_dummy, "after": _leave_dummy, "failed": _crash_dummy}
     around_output: dict[str, Any] = {"after": _deliver, "failed": _crash}
     generation, pooling = (f"{name}.get_output" for name in outputs)
     return [
@@ -167,6 +212,9 @@ def step_probes(runner_module: str, outputs_module: str, outputs: Sequence[str])
         on_runner("dummy runs", "capture_model", **around_dummy),
         Probe("step output", outputs_module, generation, essential=True, **around_output),
         Probe("step output", outputs_module, pooling, optional=True, **around_output),
+        # A device-side assert shows at whichever call next waits for the device.
+        on_runner("crashes", "take_draft_token_ids", failed=_crash, optional=True),
+        Probe("crashes", _GPU_WORKER, "Worker.execute_model", failed=_crash, optional=True),
     ]
 
 
@@ -193,7 +241,8 @@ def _leave_step(call: Call) -> None:
     if call.memo is not None and worker is not None:
         _stepping, the_guard().step = call.memo
         if worker.step is not None:
-            worker.hand_over(worker.step, call.result)
+            forward_only = call["scheduler_output"] is not None
+            worker.hand_over(worker.step, call.result, forward_only=forward_only)
 
 
 def _crash_step(call: Call) -> None:
@@ -204,7 +253,8 @@ def _crash_step(call: Call) -> None:
 
 
 def _crash(call: Call) -> None:
-    the_guard().crashed(call.result)
+    scheduled = getattr(call["scheduler_output"], "num_scheduled_tokens", ())
+    the_guard().crashed(call.result, [name for name in scheduled if not name.startswith("_dummy")])
 
 
 def _enter_dummy(call: Call) -> None:
@@ -219,18 +269,31 @@ def _leave_dummy(call: Call) -> None:
     the_guard().step = call.memo
 
 
+def _crash_dummy(call: Call) -> None:
+    _leave_dummy(call)
+    _crash(call)
+
+
 def _deliver(call: Call) -> None:
     worker, step = vars(call["self"]).pop(_PENDING, (None, None))
     if worker is not None:
         worker.deliver(step, call.result)
 
 
+def is_first_stage() -> bool:
+    return bool(sys.modules[_GROUPS].get_pp_group().is_first_rank)
+
+
+def is_last_stage() -> bool:
+    return bool(sys.modules[_GROUPS].get_pp_group().is_last_rank)
+
+
 def _returns_output() -> bool:
     """vLLM keeps the output of the last pipeline stage's first rank."""
-    groups = sys.modules["vllm.distributed.parallel_state"]
+    groups = sys.modules[_GROUPS]
     context_parallel = getattr(groups, "_PCP", None)
     return bool(
-        groups.get_pp_group().is_last_rank
+        is_last_stage()
         and groups.get_tp_group().rank_in_group == 0
         and (context_parallel is None or context_parallel.rank_in_group == 0)
     )

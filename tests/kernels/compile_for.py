@@ -2,8 +2,8 @@
 
     python compile_for.py cuda 80
 
-Prints each kernel's number of compilations, before and after the guard's launches are repeated
-with other batch sizes, alignments and policies.
+Prints each kernel's number of compilations: after the trials that a server runs as it starts, and
+again after launches with other batch sizes, alignments, options and policies.
 """
 
 import json
@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from tokensan.kernels import guard_programs, sampling_defect_triton, sampling_triton
 from tokensan.kernels.guard_board import Board, Repair
 from tokensan.kernels.guard_interface import Rows, Sampled
+from tokensan.kernels.guard_trials import trials
 from tokensan.kernels.guard_triton import TritonKernels
 
 V = 151936
@@ -48,7 +49,12 @@ def launch_guard(kernels, batch, width, offset):
     rows = ints(batch, width, offset=offset, dtype=torch.int64)
     kernels.check_ids(batch, flat, V, Rows(each, each, each, False, -1, each), layout_role=offset)
     kernels.check_ids(batch, rows, V + width, Rows(all_drafts=True), repair=bool(offset))
-    kernels.scan_logits(torch.empty(batch, V, dtype=torch.bfloat16), last=True, first_row=offset)
+    kernels.check_ids(batch, each, V, Rows(each.long(), logit_ends=each.long()))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        logits = torch.empty(batch, V, dtype=dtype)
+        for view in (logits, logits[:, :50257], logits[:, 1:17], logits[:, ::2], logits[:, :1]):
+            kernels.scan_logits(view, last=True, first_row=offset)
+    kernels.check_sampled(batch, each[:, None], V, Sampled(logit_ends=each.long()))
     kernels.check_sampled(batch, rows, V, Sampled())
     kernels.check_sampled(batch, rows, V, Sampled(each, each, each > 0, each, each))
 
@@ -83,12 +89,13 @@ def main():
     JITFunction.run = lambda self, *args, warmup, **kwargs: run(self, *args, warmup=True, **kwargs)
 
     kernels = TritonKernels(Board(2, 65, pinned=False), torch.device("cpu"))
-    launch_guard(kernels, 2, 5, 0)
+    for trial in trials():
+        trial.launch(kernels, *trial.tensors)
     launch_sampling()
     before = compilations()
     for repair, batch, width in zip(Repair, (1, 16, 33), (1, 16, 3), strict=True):
         kernels.begin(repair, 1)
-        launch_guard(kernels, batch, width, 1)
+        launch_guard(kernels, batch, width, batch % 2)
     print(json.dumps([before, compilations()]))
 
 

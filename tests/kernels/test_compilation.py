@@ -16,7 +16,7 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 @pytest.mark.parametrize(
     "target", [("cuda", "70"), ("cuda", "80"), ("cuda", "90"), ("hip", "gfx942")], ids="-".join
 )
-def test_every_kernel_compiles_and_the_guards_never_compile_again(tmp_path, target):
+def test_every_kernel_compiles_and_the_guards_only_in_their_trials(tmp_path, target):
     script = Path(__file__).with_name("compile_for.py")
     result = finish([sys.executable, script, *target], tmp_path, TRITON_CACHE_DIR=tmp_path)
     assert result.returncode == 0, result.stderr
