@@ -18,6 +18,7 @@ import torch
 SITES = 32
 WINDOW = 8
 PLACEHOLDER = -1
+STALE = -1
 
 
 class Repair(IntEnum):
@@ -49,7 +50,7 @@ class Finding(NamedTuple):
     length: int
     drafts: int  # how many of the row's last ids are drafts; -1 if the kernel was not told
     sequence_length: int  # -1 if the kernel was not told
-    owned_rows: int  # rows from this one on belong to no request
+    owned_rows: int  # rows from this one on belong to no request; STALE if the id is a leftover
     low: int
     high: int
     window: tuple[int, ...]  # the aligned run of WINDOW ids around `column`, before repair

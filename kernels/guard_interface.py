@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     all_drafts: bool = False
     no_draft: int = 0  # what replaces a bad draft. Among drafts -1 is always legal
     sequence_lengths: Tensor | None = None  # only copied into findings
+    last_live: Tensor | None = None  # the flat index after which a row's ids are stale leftovers
 
 
 class Sampled(NamedTuple):

@@ -32,6 +32,7 @@ _CLAMP = tl.constexpr(int(board.Repair.CLAMP))
 _REPLACE = tl.constexpr(int(board.Repair.REPLACE))
 _UNSEEN = tl.constexpr(int(board.Health.UNSEEN))
 _HEALTHY = tl.constexpr(int(board.Health.HEALTHY))
+_STALE = tl.constexpr(board.STALE)
 _SITES = tl.constexpr(board.SITES)
 _SLOT = tl.constexpr(board.SLOT)
 _HEADER = tl.constexpr(board.HEADER)
@@ -135,9 +136,10 @@ def _load_block(
 @_inline
 def _check_segment(
     ids: tl.tensor, stride: tl.tensor, copy: tl.tensor, start: tl.tensor, length: tl.tensor,
-    exempt: tl.tensor, drafts: tl.tensor, no_draft: tl.tensor, bound: tl.tensor, repair: tl.tensor,
-    sequence_length: tl.tensor, owned_rows: tl.tensor, control: tl.tensor, slots: tl.tensor,
-    dirty: tl.tensor, board_rows: tl.tensor, site: tl.tensor, row: tl.tensor, BLOCK: tl.constexpr,
+    exempt: tl.tensor, live: tl.tensor, drafts: tl.tensor, no_draft: tl.tensor, bound: tl.tensor,
+    repair: tl.tensor, sequence_length: tl.tensor, owned_rows: tl.tensor, control: tl.tensor,
+    slots: tl.tensor, dirty: tl.tensor, board_rows: tl.tensor, site: tl.tensor, row: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A clean segment is read once. Repairs go to `copy` if there is one, else in place."""
     lanes = tl.arange(0, BLOCK).to(tl.int64)
@@ -154,7 +156,7 @@ def _check_segment(
         value = tl.load(ids + first * stride).to(tl.int64)
         _record(
             slot, free, ids, stride, first, bound, _UNSEEN,
-            start, length, drafts, sequence_length, owned_rows,
+            start, length, drafts, sequence_length, tl.where(first < live, owned_rows, _STALE),
         )  # fmt: skip
         bad_ids = tl.full((), 0, tl.int64)
         low = value
@@ -181,9 +183,9 @@ def check_ids(
     ids: tl.tensor, row_stride: tl.int64, stride: tl.int64, width: tl.int64, bound: tl.int64,
     ends: tl.tensor, ends_step: tl.int64, exempt: tl.tensor, exempt_step: tl.int64,
     logit_ends: tl.tensor, logit_ends_step: tl.int64, lengths: tl.tensor, lengths_step: tl.int64,
-    all_drafts: tl.int32, no_draft: tl.int32, may_repair: tl.int32, layout_role: tl.int32,
-    control: tl.tensor, layout: tl.tensor, slots: tl.tensor, dirty: tl.tensor, board_rows: tl.int64,
-    site: tl.int64, BLOCK: tl.constexpr,
+    last_live: tl.tensor, last_live_step: tl.int64, all_drafts: tl.int32, no_draft: tl.int32,
+    may_repair: tl.int32, layout_role: tl.int32, control: tl.tensor, layout: tl.tensor,
+    slots: tl.tensor, dirty: tl.tensor, board_rows: tl.int64, site: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Flat ids have `ends` and a `row_stride` of 0. Otherwise each row is `width` long."""
     row = tl.program_id(0).to(tl.int64)
@@ -196,10 +198,11 @@ def check_ids(
     first_logit, logits_end = _span(logit_ends, logit_ends_step, row)
     drafts = tl.where(all_drafts != 0, length, -1)
     drafts = tl.where(logit_ends_step >= 0, logits_end - first_logit - 1, drafts)
+    live = tl.where(last_live_step >= 0, _at(last_live, last_live_step, row, 0) + 1 - start, length)
     _check_segment(
         ids + row * row_stride + start * stride, stride, None, start, length,
-        _at(exempt, exempt_step, row, 0), drafts, no_draft, bound, _repair(control) * may_repair,
-        _at(lengths, lengths_step, row, -1), tl.num_programs(0),
+        _at(exempt, exempt_step, row, 0), live, drafts, no_draft, bound,
+        _repair(control) * may_repair, _at(lengths, lengths_step, row, -1), tl.num_programs(0),
         control, slots, dirty, board_rows, site, row, BLOCK,
     )  # fmt: skip
 
@@ -230,8 +233,9 @@ def check_lookup(
     if fits & (row < rows):
         start, end = _span(layout, tl.full((), 1, tl.int64), row)
     _check_segment(
-        ids + start * stride, stride, copy + start, start, tl.maximum(end - start, 0), 0, -1, 0,
-        bound, _repair(control), -1, rows, control, slots, dirty, board_rows, place, row, BLOCK,
+        ids + start * stride, stride, copy + start, start, tl.maximum(end - start, 0), 0, count,
+        -1, 0, bound, _repair(control), -1, rows, control, slots, dirty, board_rows, place, row,
+        BLOCK,
     )  # fmt: skip
 
 

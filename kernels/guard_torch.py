@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokensan.kernels.guard_board import (
     PLACEHOLDER,
+    STALE,
     WINDOW,
     Board,
     Finding,
@@ -216,6 +217,7 @@ class TorchKernels:
         if not bad.any():
             return
         column = int(bad.nonzero()[0])
+        is_live = start + column <= _at(rows.last_live, row, start + column)
         finding = Finding(
             row=row,
             bad_ids=int(bad.sum()),
@@ -227,7 +229,7 @@ class TorchKernels:
             length=len(ids),
             drafts=drafts,
             sequence_length=_at(rows.sequence_lengths, row, -1),
-            owned_rows=owned_rows,
+            owned_rows=owned_rows if is_live else STALE,
             low=int(ids.min()),
             high=int(ids.max()),
             window=tuple(ids[window_start(column) :][:WINDOW].tolist()),

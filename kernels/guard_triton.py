@@ -52,7 +52,7 @@ class TritonKernels:
         repair: bool = True,
         layout_role: int | None = None,
     ) -> bool:
-        ends, exempt, logit_ends, all_drafts, no_draft, lengths = rows
+        ends, exempt, logit_ends, all_drafts, no_draft, lengths, last_live = rows
         shape, strides, ints = ids.shape, ids.stride(), self._ints
         if ends is not None:
             count, geometry = ends.shape[0], (0, strides[0], shape[0])
@@ -63,7 +63,7 @@ class TritonKernels:
         if self._fits(count) and geometry[2]:
             programs.check_ids[(count,)](
                 ids, *geometry, bound, *ints(ends), *ints(exempt), *ints(logit_ends),
-                *ints(lengths), int(all_drafts), no_draft, int(repair),
+                *ints(lengths), *ints(last_live), int(all_drafts), no_draft, int(repair),
                 -1 if layout_role is None else int(layout_role),
                 self._control, self._layout, *self._findings, site, BLOCK,
             )  # fmt: skip

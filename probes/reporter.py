@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tokensan.kernels.guard_board import Finding
+from tokensan.kernels.guard_board import STALE, Finding
 from tokensan.probes.errors import report_own_error
 from tokensan.probes.hop import Hop
 from tokensan.probes.sites import Request, Site, Verdict
@@ -83,7 +83,7 @@ class Reporter:
                 return None
             request_id = _owner(step, finding)
             is_padding = step.number is None or 0 < finding.owned_rows <= finding.row
-            if request_id is None and is_padding:
+            if request_id is None and (is_padding or finding.owned_rows == STALE):
                 self._notice_padding(step, site, finding)
                 return None
 

@@ -68,7 +68,9 @@ def rotated_ids(call: Call, worker: Worker, step: Step) -> None:
     else:
         ids, starts = buffers.input_ids[: batch.num_tokens], batch.query_start_loc
     site = ROTATION if call["cached_draft_input_ids"] is None else MTP_ROTATION
-    rows = Rows(starts[1 : batch.num_reqs + 1], worker.exempt)
+    # The slots of rejected drafts keep what an earlier pass left there, for any request.
+    last_live = call["last_token_indices"]
+    rows = Rows(starts[1 : batch.num_reqs + 1], worker.exempt, last_live=last_live)
     step.check_inputs(site, ids, worker.drafter_vocab_size, rows)
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokensan.kernels.guard_board import SITES, Board, Health, Repair
+from tokensan.kernels.guard_board import SITES, STALE, Board, Health, Repair
 from tokensan.kernels.guard_interface import BLOCK, Rows, Sampled
 from tokensan.kernels.guard_torch import TorchKernels
 from tokensan.kernels.guard_triton import LOGITS_BLOCK, TritonKernels
@@ -67,6 +67,7 @@ def test_flat_ids_follow_the_rule(data, repair, dtype, stride, no_draft):
     rows = data.draw(st.lists(st.lists(token, min_size=1, max_size=11), min_size=1, max_size=4))
     exempt = [data.draw(st.integers(0, 2)) for _ in rows]
     drafts = [data.draw(st.integers(0, len(row) - 1)) for row in rows]
+    stale = [data.draw(st.integers(0, len(row) - 1)) for row in rows]
     expected_ids, expected_findings = [], []
     for number, row in enumerate(rows):
         bad = []
@@ -85,6 +86,7 @@ def test_flat_ids_follow_the_rule(data, repair, dtype, stride, no_draft):
             logit_ends=ends_of(count + 1 for count in drafts),
             no_draft=no_draft,
             sequence_lengths=tensor([100 + number for number in range(len(rows))]),
+            last_live=(ends_of(map(len, rows)) - tensor(stale) - 1).long(),
         )
         kernels.check_ids(SITE, ids, V, layout)
         return ids.tolist()
@@ -92,6 +94,9 @@ def test_flat_ids_follow_the_rule(data, repair, dtype, stride, no_draft):
     ids, findings = on_both(repair, check)
     assert ids == expected_ids
     assert firsts(findings.get(SITE, [])) == expected_findings
+    for each in findings.get(SITE, []):
+        is_stale = each.column >= each.length - stale[each.row]
+        assert each.owned_rows == (STALE if is_stale else len(rows))
 
 
 @settings(max_examples=20)
