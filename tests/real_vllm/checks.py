@@ -47,3 +47,13 @@ def only_incident(trace, request):
 def unguarded(trace):
     """What the adapters said, as they started, that they do not cover."""
     return [line for report in trace.records("probes_attached") for line in report["unguarded"]]
+
+
+def missing_probes(trace):
+    """Each site that was reported as missing, and what its adapter does without it."""
+    reports = trace.records("probes_attached")
+    return {name: report["mode"] for report in reports for name in report["missing"]}
+
+
+def tokens(samples):
+    return [(sample.finish_reason, sample.token_ids) for sample in samples]

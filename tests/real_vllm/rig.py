@@ -13,6 +13,14 @@ from tests.real_vllm.build import CHECKOUT, RIGS
 
 PATIENCE = 400  # Seconds. Only a hang, never a slow machine, should use it up.
 DRAFT_TOKENS = 4
+# vLLM's own choice of compile mode and graphs, with few shapes to capture.
+COMPILED = {
+    "enforce_eager": False,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+}
+DEVICE_PATH = {"TOKENSAN_BACKEND": "triton"}
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,7 @@ def engine_options(drafter=None, vocab=checkpoints.SMALL_VOCAB, drafts=DRAFT_TOK
     """Arguments for `LLM`. The drafter is None, one of vLLM's methods, or "self".
 
     "self" is the target as its own draft model: all of a greedy request's drafts are accepted.
+    `speculation` holds further fields of the speculative config.
     """
     options = {
         "model": overrides.get("model") or checkpoints.target(vocab),
@@ -135,7 +144,7 @@ def engine_options(drafter=None, vocab=checkpoints.SMALL_VOCAB, drafts=DRAFT_TOK
         else:
             make = checkpoints.eagle if drafter == "eagle" else checkpoints.draft
             speculation["model"] = make(vocab)
-        options["speculative_config"] = speculation
+        options["speculative_config"] = speculation | overrides.pop("speculation", {})
     return options | overrides
 
 

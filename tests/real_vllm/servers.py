@@ -86,8 +86,9 @@ class Server:
         except OSError:
             return False
 
-    def complete(self, body, path="/v1/completions", first_token=None):
-        with self._open(path, {**body, "return_token_ids": True}) as response:
+    def complete(self, body, path="/v1/completions", first_token=None, replica=None):
+        headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        with self._open(path, {**body, "return_token_ids": True}, **headers) as response:
             reply = Reply(response.status)
             if response.status == 200 and body.get("stream"):
                 for line in response:
@@ -128,11 +129,11 @@ class Server:
             assert time.monotonic() < deadline, f"{name} stays at {now}, not {value}"
             time.sleep(0.1)
 
-    def _open(self, path, body=None):
+    def _open(self, path, body=None, **headers):
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}",
             body and json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
+            {"Content-Type": "application/json", **headers},
         )
         try:
             return _direct.open(request, timeout=PATIENCE)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
+from tests.real_vllm.checks import tokens
 from tests.real_vllm.other_checkpoints import IMAGE_MARKER, POSITIONS, gpt2, llava, lora
 from tests.real_vllm.rig import V1_17, V2_35
 from tests.real_vllm.traffic import bystander, planted, victim
@@ -30,10 +31,6 @@ def fail_beside(engine, faulty, traffic, expected):
     checks.assert_guard_is_sound(engine.trace)
     (incident,) = engine.trace.incidents(faulty["request_id"])
     return failed, incident
-
-
-def tokens(samples):
-    return [(sample.finish_reason, sample.token_ids) for sample in samples]
 
 
 @BOTH_RUNNERS

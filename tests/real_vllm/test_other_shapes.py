@@ -52,14 +52,10 @@ def test_a_forks_sampler_fast_path_is_checked_too(reshaped, alone):
     unharmed, failed = engine.run(bystander(), faulty)
     checks.assert_failed_by_guard(failed)
     assert unharmed.token_ids == alone(V1_24, bystander())
-    checks.assert_still_serving(engine, unharmed.token_ids)
+    assert engine.run(bystander()) == [unharmed]
+    assert checks.missing_probes(engine.trace) == {"logits": "guard"}  # which that path has not
     (hop,) = checks.only_incident(engine.trace, faulty)["hops"]
     assert hop["function"] == "GPUModelRunner._sample"
-
-
-def missing_probes(engine):
-    reports = engine.trace.records("probes_attached")
-    return {name: report["mode"] for report in reports for name in report["missing"]}
 
 
 class TestUnknownShape:
@@ -67,7 +63,7 @@ class TestUnknownShape:
 
     def test_what_fits_is_attached_and_the_rest_is_reported(self, reshaped):
         engine = reshaped("with_a_renamed_draft_argument", "drop")
-        assert missing_probes(engine) == {"async draft ids": "guard"}
+        assert checks.missing_probes(engine.trace) == {"async draft ids": "guard"}
         assert "takes no argument draft_token_ids" in engine.log.read_text()
         checks.assert_failed_by_guard(*engine.run(self.faulty))
 
@@ -80,7 +76,7 @@ class TestUnknownShape:
     )
     def test_nothing_is_repaired_if_a_request_could_not_be_failed(self, reshaped, shape, probe):
         engine = reshaped(shape, "drop")
-        assert missing_probes(engine) == {probe: "observe"}
+        assert checks.missing_probes(engine.trace) == {probe: "observe"}
         assert checks.symptom(engine, self.faulty) == "IndexError"
         assert "only observ" in engine.log.read_text()
         incident = checks.only_incident(engine.trace, self.faulty)
@@ -90,7 +86,10 @@ class TestUnknownShape:
     def test_the_scheduler_tells_of_a_runner_that_never_answers(self, reshaped, alone):
         engine = reshaped("with_a_renamed_step_argument", "drop")
         assert engine.run(bystander())[0].token_ids == alone(V1_24, bystander())
-        assert missing_probes(engine) == {"step start": "observe", "model runner": "observe"}
+        assert checks.missing_probes(engine.trace) == {
+            "step start": "observe",
+            "model runner": "observe",
+        }
         assert checks.symptom(engine, self.faulty) == "IndexError"
 
     @pytest.mark.parametrize(

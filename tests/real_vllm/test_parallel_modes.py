@@ -1,4 +1,4 @@
-"""Pipeline parallelism and batch-sharded sampling, where the ranks do different work."""
+"""Pipeline and data parallelism and batch-sharded sampling, where the ranks do different work."""
 
 import time
 
@@ -8,7 +8,10 @@ from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import OFFLINE
 from tests.real_vllm.rig import PATIENCE, V1_17, V2_35
+from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, planted, trigger_b
+
+TWO_REPLICAS = {"data_parallel_size": 2, "api_server_count": 1}
 
 
 def assert_fails_alone(engine, faulty, bystander_tokens):
@@ -77,3 +80,27 @@ def test_batch_sharded_sampling_has_its_ids_guarded_and_says_that_its_logits_are
         "logits are not checked under batch-sharded sampling, only ids"
     }
     assert checks.symptom(engine, trigger_b(max_tokens=2)) == "junk"
+
+
+class TestDataParallelServer:
+    """Two replicas of a dense model behind one front end."""
+
+    faulty = planted("sampled", SMALL_VOCAB)
+
+    def test_a_bad_id_on_one_replica_stops_a_stock_server(self, tmp_path):
+        with Server(V2_35, tmp_path, **TWO_REPLICAS) as server:
+            assert server.complete(self.faulty, replica=1).status == 500
+            server.exit_status()
+        assert "IndexError" in server.log.read_text()
+
+    def test_a_fault_on_either_replica_fails_alone(self, tmp_path, alone):
+        with Server(V2_35, tmp_path, "drop", **TWO_REPLICAS) as server:
+            for replica in (0, 1):
+                faulty = planted("sampled", SMALL_VOCAB)
+                assert server.complete(faulty, replica=replica).status == 500
+            answers = [server.complete(bystander(), replica=each).token_ids for each in (0, 1)]
+        assert answers == [alone(V2_35, bystander())] * 2
+        incidents = server.trace.incidents()
+        assert [incident["outcome"] for incident in incidents] == ["request_failed"] * 2
+        assert len({incident["hops"][0]["pid"] for incident in incidents}) == 2
+        checks.assert_guard_is_sound(server.trace)

@@ -9,6 +9,8 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests.real_vllm.checkpoints import HIDDEN
+
 # Far more than any scenario needs: a request that is still running then never ends.
 STEP_LIMIT = 60
 
@@ -103,6 +105,9 @@ def _drain(llm):
 
 
 def _prompt(request):
+    if "embeds" in request:  # of that many positions
+        seeded = torch.Generator().manual_seed(0)
+        return {"prompt_embeds": torch.randn(request["embeds"], HIDDEN, generator=seeded)}
     if "image" not in request:
         return request["prompt"]
     image = Image.new("RGB", (16, 16), request["image"])  # of one colour
@@ -110,7 +115,7 @@ def _prompt(request):
 
 
 def _sampling_params(request):
-    harness_keys = ("request_id", "prompt", "join_at", "abort_at", "lora", "image")
+    harness_keys = ("request_id", "prompt", "join_at", "abort_at", "lora", "image", "embeds")
     fields = {key: value for key, value in request.items() if key not in harness_keys}
     fields["extra_args"] = fields.pop("vllm_xargs", None)
     if "structured_outputs" in fields:

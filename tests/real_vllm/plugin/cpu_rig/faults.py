@@ -8,17 +8,25 @@ A request asks for one in its `extra_args` (`vllm_xargs` over HTTP):
                  prompt      the worker's copy of the prompt holds it, the scheduler's does not
                  host_row    V1: the host copy of the sampled row becomes [value, -1, -1, ...]
                  host_draft  V1: the host copy of the first draft holds it
+                 crash       the sampler gathers by it from a tensor that no probe knows
+                 input       V2: it enters the model's inputs after they have been checked
+                 padding     V2: likewise, just past the last request of a padded batch
+                 draft       0.35.0: the drafter samples it for each of the request's drafts
+                 query       0.35.0: it is the first of the request's inputs to DFlash
     fault_at     the output position (for `prompt`, the prompt position); the first from there
-                 on for the two host faults
+                 on for the two host faults, `input` and `padding`; unused by the last two
     fault_once   if set, a second try at that position is left alone
     fault_rank   if set, other ranks are left alone
 """
 
 import contextlib
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+from cpu_rig import graphs
 
 
 @dataclass(eq=False)
@@ -101,6 +109,8 @@ class Planter:
 
     def break_sampled(self, ids):
         """One id for each request. With drafts these are bonus tokens, which may go unused."""
+        for due in self.due_of("crash"):
+            ids.gather(0, torch.tensor([due.fault.value]))
         for due in [] if self.speculating else self.due_of("sampled"):
             ids[due.batch_row] = due.fault.value
             due.fault.spent = due.fault.once
@@ -160,15 +170,56 @@ class V2Planter(Planter):
 
         super().__init__(runner, rank)
         self.logits_pending = False
+        self.request_ids = []
         if hasattr(runner.model, "compute_logits"):
             run_after(runner.model, "compute_logits", self.break_first_logits)
         if sharder := getattr(runner, "batch_sharder", None):
             run_after(sharder, "shard_sampler_inputs", lambda out: self.keep_own_shard(out[0]))
         run_after(sampler, "gumbel_sample", self.break_sampled)
         run_after_kernel(rejection_sampler_utils, "_insert_resampled_kernel", self.break_verified)
+        run_before(runner, "prepare_attn", self.break_inputs)
+        if hasattr(runner.speculator, "sample_draft"):
+            self.plant_drafts(runner.speculator)
+        if dflash := sys.modules.get("vllm.v1.worker.gpu.spec_decode.dflash.speculator"):
+            run_after_kernel(dflash, "_prepare_dflash_inputs_kernel", self.break_queries)
+
+    def rows_with(self, kind, request_ids):
+        faults = enumerate(map(self.faults.get, request_ids))
+        return [(row, one) for row, one in faults if one and one.kind == kind and not one.spent]
+
+    def break_inputs(self, batch):
+        for kind in ("input", "padding"):
+            for row, fault in self.rows_with(kind, batch.req_ids):
+                start = int(batch.query_start_loc[row])
+                index = start if kind == "input" else batch.num_tokens
+                is_due = batch.positions[start] + 1 - fault.prompt_length >= fault.at
+                if is_due and index < batch.num_tokens_after_padding:
+                    batch.input_ids[index], fault.spent = fault.value, True
+
+    def plant_drafts(self, speculator):
+        sample_draft = speculator.sample_draft
+
+        @graphs.kernel  # Drafts are sampled inside the drafter's graphs.
+        def break_drafts(ids, state_indices):
+            indices = self.runner.req_states.req_id_to_index
+            for request_id, fault in self.faults.items():
+                if fault.kind == "draft" and request_id in indices:
+                    ids[state_indices[: len(ids)] == indices[request_id]] = fault.value
+
+        def sample_and_break(hidden_states, positions, state_indices, *args, **kwargs):
+            ids = sample_draft(hidden_states, positions, state_indices, *args, **kwargs)
+            break_drafts(ids, state_indices)
+            return ids
+
+        speculator.sample_draft = sample_and_break
+
+    def break_queries(self, ids, *_):
+        for row, fault in self.rows_with("query", self.request_ids):
+            ids[row * self.runner.speculator.num_query_per_req] = fault.value
 
     def prepare_step(self, state):
         batch = state.input_batch
+        self.request_ids = batch.req_ids
         counts = batch.cu_num_logits[: batch.num_reqs + 1].diff().tolist()
         self.find_due(batch.req_ids, counts, batch.positions[batch.logits_indices])
         self.logits_pending = True
@@ -194,6 +245,16 @@ class V2Planter(Planter):
 
 def planter_for(runner, rank):
     return (V2Planter if hasattr(runner, "req_states") else V1Planter)(runner, rank)
+
+
+def run_before(owner, name, edit_arguments):
+    original = getattr(owner, name)
+
+    def wrapper(*args, **kwargs):
+        edit_arguments(*args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
 
 
 def run_after(owner, name, edit_result):

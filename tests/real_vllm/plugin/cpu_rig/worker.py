@@ -48,7 +48,8 @@ class RigWorker(gpu_worker.Worker):
     def _rendezvous(self):
         """A file, since PyTorch's TCP store listens on every interface."""
         folder = Path(os.environ["CPU_RIG_SCRATCH"])
-        return (folder / f"rendezvous-{self.vllm_config.instance_id}").as_uri()
+        replica = self.parallel_config.data_parallel_index
+        return (folder / f"rendezvous-{self.vllm_config.instance_id}-{replica}").as_uri()
 
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
