@@ -48,27 +48,44 @@ test-jaeger: $(READY)
 	$(BIN)/pytest tests/jaeger
 
 # Speed is only ever measured here, never in a test: see docs/performance.md.
-.PHONY: bench test-gpu bench-gpu
+.PHONY: bench
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sites
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.decode
-	$(PYTHON) -m tests.real_vllm.build 0.17.1
-	$(BIN)/python -m benchmarks.decode --rig 0.17.1 --rounds 6
+	$(PYTHON) -m tests.real_vllm.build 0.17.1 0.35.0
+	$(BIN)/python -m benchmarks.host_time
 
-# These install nothing, as a GPU host may have no network: they run the checkout with the
-# packages that GPU_PYTHON already has.
+# A GPU host may have no network, so its two targets install nothing. It needs torch, triton,
+# transformers and pytest. `make gpu-wheels`, run beforehand anywhere, puts the rest in the checkout.
+.PHONY: gpu-wheels test-gpu bench-gpu
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
-FROM_CHECKOUT := PYTHONPATH=$(abspath $(LINKS)) $(GPU_PYTHON)
+GPU_PYTHON_VERSION ?= 3.12
+GPU_MACHINE ?= x86_64
+GPU_PACKAGES := click hypothesis llguidance msgspec pydantic structlog
+# DEVICE=cpu rehearses both targets on a host that has no GPU.
+DEVICE ?= cuda
+WHEELS = .whl/$(shell $(GPU_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+FROM_CHECKOUT = PYTHONPATH=$(abspath $(LINKS)):$${PYTHONPATH:+$$PYTHONPATH:}$(abspath $(WHEELS)) \
+	$(GPU_PYTHON)
+HAS_DEVICE = $(filter True,$(shell $(GPU_PYTHON) -c 'import torch; print(torch.$(DEVICE).is_available())'))
+DEVICE_TESTS := tests/probes/test_guard.py tests/probes/test_device_path.py \
+	tests/kernels/test_guard_kernels.py tests/kernels/test_sampling.py
+
+gpu-wheels:
+	rm -rf .whl/$(GPU_PYTHON_VERSION)
+	$(PYTHON) -m pip install --quiet --no-compile --no-warn-conflicts --only-binary=:all: \
+		--python-version $(GPU_PYTHON_VERSION) --target .whl/$(GPU_PYTHON_VERSION) \
+		$(foreach glibc,2014 _2_28 _2_31,--platform manylinux$(glibc)_$(GPU_MACHINE)) $(GPU_PACKAGES)
 
 test-gpu: $(LINKS)
-	$(FROM_CHECKOUT) -m pytest tests/gpu $$($(GPU_PYTHON) -c \
-		'import torch; print("tests/kernels tests/probes/test_guard.py" * torch.cuda.is_available())')
+	$(FROM_CHECKOUT) -m pytest tests/gpu $(if $(HAS_DEVICE),$(DEVICE_TESTS))
 
 bench-gpu: $(LINKS)
-	$(FROM_CHECKOUT) -m benchmarks.sites --device cuda
-	$(FROM_CHECKOUT) -m benchmarks.decode --device cuda
+	$(FROM_CHECKOUT) -m tokensan.cli doctor --self-test
+	$(FROM_CHECKOUT) -m benchmarks.sites --device $(DEVICE)
+	$(FROM_CHECKOUT) -m benchmarks.decode --device $(DEVICE) --model random
 
 # The built-in engine: see docs/engine.md.
 .PHONY: demo bench-engine

@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rig", metavar="VERSION", help="vLLM on its CPU rig, not our own engine")
-    parser.add_argument("--model", help=f"default: {MODEL}; on a GPU, a small random one")
+    parser.add_argument("--model", help=f"default: {MODEL}; `random` needs no download")
     parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -98,10 +98,10 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shown = options.model or MODEL
-        if options.model is None and options.device == "cuda":
+        if options.model == "random":
             from tokensan.engine.model.tiny import write_tiny_model
 
-            shown = "30 random layers"  # so that nothing is downloaded
+            shown = "30 random layers"
             options.model = str(write_tiny_model(folder / "model", vocab_size=49152, layers=30))
         elif options.model is None:
             from huggingface_hub import snapshot_download

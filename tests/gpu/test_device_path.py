@@ -12,6 +12,8 @@ from tokensan.kernels.guard_interface import Rows, Sampled
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 
+pytestmark = pytest.mark.usefixtures("gpu")
+
 
 @contextlib.contextmanager
 def syncs_forbidden():

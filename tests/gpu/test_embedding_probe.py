@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import wrapped
 
+pytestmark = pytest.mark.usefixtures("gpu")
+
 TABLE = """
     import torch
     table = torch.nn.Embedding.from_pretrained(torch.arange(10.0)[:, None]).cuda()

@@ -9,6 +9,8 @@ import sys
 import textwrap
 import time
 
+from tokensan.cli.run import STARTUP_FOLDER
+
 TOKENSAN = [sys.executable, "-m", "tokensan.cli"]
 TIMEOUT = 120
 
@@ -25,8 +27,12 @@ def fault(request, cause="nan_logits", **fields):
 
 
 def environment(**variables):
-    inherited = ("TOKENSAN_", "OTEL_", "VLLM_", "TRITON_", "PYTHONPATH")
-    clean = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    """The caller's PYTHONPATH stays: on a GPU host, tokensan and its libraries come from there."""
+    dropped = ("TOKENSAN_", "OTEL_", "VLLM_", "TRITON_INTERPRET", "PYTHONPATH")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if kept := [os.path.abspath(each) for each in folders if each != str(STARTUP_FOLDER)]:
+        clean["PYTHONPATH"] = os.pathsep.join(kept)
     return clean | {name: str(value) for name, value in variables.items()}
 
 

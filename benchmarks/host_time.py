@@ -1,0 +1,190 @@
+"""The host's time in the vLLM adapter for each decode step, on the device path.
+
+python -m benchmarks.host_time [VERSION ...]
+
+A real engine runs on a CPU rig, with the guard's Triton launches stubbed. Each probe is timed less
+the function that it wraps: in place, and again when the recorded calls are repeated on their own.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from benchmarks.timing import hardware, print_table, spread
+from tests.real_vllm.rig import DEVICE_PATH, Rig, engine_options
+
+BATCHES = (1, 256)
+SETTLING_STEPS = 12  # the prefill, and the audit of the first decode steps
+TIMED_STEPS = 12
+REPEATS = 50
+# Past the tokenizer's size, as Qwen's is, so that the scheduler looks for ids with no text.
+VOCAB = 1088
+
+Function = Callable[..., Any]
+Times = dict[str, float]  # microseconds of one step, by probed function
+SCHEDULER = "vLLM's scheduler"
+
+
+@dataclass
+class ProbedCall:
+    path: str
+    repeat: Callable[[], object]
+    inner: list["ProbedCall"] = field(default_factory=list)
+    result: Any = None
+
+
+class Stopwatch:
+    """Takes the place of `patching._wrap`, and times and records what it makes."""
+
+    def __init__(self, wrap: Function) -> None:
+        self._wrap = wrap
+        self._spent: Counter[str] = Counter()
+        self._stack: list[ProbedCall] = []
+        self._repeating = False
+
+    def __call__(self, probe: Any, original: Function, positions: dict[str, int]) -> Function:
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            start, call = time.perf_counter_ns(), self._stack[-1]
+            if self._repeating:
+                self._repeat(call.inner)
+            else:
+                call.result = original(*args, **kwargs)
+            elapsed = time.perf_counter_ns() - start
+            self._spent[probe.path] -= elapsed
+            self._spent[SCHEDULER] += elapsed * probe.path.startswith("Scheduler.")
+            return call.result
+
+        inner.__wrapped__ = original  # type: ignore[attr-defined]
+        probed = self._wrap(probe, inner, positions)
+
+        def outer(*args: Any, **kwargs: Any) -> Any:
+            def run() -> Any:
+                self._stack.append(call)
+                start = time.perf_counter_ns()
+                result = probed(*args, **kwargs)
+                self._spent[probe.path] += time.perf_counter_ns() - start
+                self._stack.pop()
+                return result
+
+            call = ProbedCall(probe.path, run)
+            if self._stack:
+                self._stack[-1].inner.append(call)
+            return run()
+
+        outer.__wrapped__ = original  # type: ignore[attr-defined]
+        return outer
+
+    def record(self, step: Callable[[], object]) -> tuple[ProbedCall, Times]:
+        root = ProbedCall("step", step)
+        self._stack.append(root)
+        times = self._time(step)
+        return self._stack.pop(), times
+
+    def repeat(self, root: ProbedCall) -> Times:
+        self._repeating = True
+        times = self._time(lambda: self._repeat(root.inner))
+        self._repeating = False
+        return times
+
+    def _repeat(self, calls: list[ProbedCall]) -> None:
+        for call in calls:
+            call.repeat()
+
+    def _time(self, work: Callable[[], object]) -> Times:
+        self._spent.clear()
+        work()
+        return {path: spent / 1000 for path, spent in self._spent.items()}
+
+
+class NoLaunch:
+    def __getitem__(self, grid: object) -> Function:
+        return lambda *args: None
+
+
+def measure(llm: Any, stopwatch: Stopwatch, batch: int) -> tuple[list[Times], list[Times]]:
+    """Return the times of each step in place, and repeated."""
+    from vllm import SamplingParams
+
+    engine = llm.llm_engine
+    params = SamplingParams(temperature=0, max_tokens=SETTLING_STEPS + TIMED_STEPS + 4)
+    for number in range(batch):
+        engine.add_request(f"{batch}-{number}", {"prompt_token_ids": [300 + number]}, params)
+    for _ in range(SETTLING_STEPS):
+        engine.step()
+    steps, in_place = zip(*(stopwatch.record(engine.step) for _ in range(TIMED_STEPS)), strict=True)
+    repeated = []
+    with torch.inference_mode():
+        for _ in range(REPEATS):  # The first step of a pass has no earlier one's output to read.
+            repeated += [stopwatch.repeat(step) for step in steps][1:]
+    while engine.has_unfinished_requests():
+        engine.step()
+    return list(in_place), repeated
+
+
+def rows(columns: list[list[Times]]) -> Iterator[list[str]]:
+    def medians(value: Callable[[Times], float]) -> list[str]:
+        return [f"{statistics.median(map(value, steps)):.1f}" for steps in columns]
+
+    def total(times: Times) -> float:
+        return sum(spent for path, spent in times.items() if path != SCHEDULER)
+
+    for path in (path for path in columns[0][0] if path != SCHEDULER):
+        yield [f"`{path}`", *medians(lambda times, path=path: times.get(path, 0))]  # type: ignore[misc]
+    yield ["**All probes**", *(spread(list(map(total, steps)), 0) for steps in columns)]
+    shares = [[total(times) / times[SCHEDULER] for times in steps] for steps in columns[::2]]
+    yield [f"As a share of {SCHEDULER}", *(c for each in shares for c in (spread(each, 2), ""))]
+
+
+def run_in_rig() -> None:
+    from tokensan.kernels import guard_programs
+    from tokensan.probes import patching
+
+    printed = os.dup(1)
+    os.dup2(2, 1)  # vLLM logs to standard output
+    patching._wrap = stopwatch = Stopwatch(patching._wrap)  # before vLLM's plugin loader attaches
+    import vllm
+
+    sizes = {"max_num_seqs": max(BATCHES), "max_model_len": 32}
+    llm = vllm.LLM(**engine_options(vocab=VOCAB, **sizes))
+    for name in ("check_ids", "scan_logits", "scan_aligned_logits", "check_sampled"):
+        setattr(guard_programs, name, NoLaunch())
+    columns = [steps for batch in BATCHES for steps in measure(llm, stopwatch, batch)]
+    os.dup2(printed, 1)
+    print_table(
+        f"vLLM {vllm.__version__}: microseconds a decode step, the median (and the quartiles)",
+        ["Probe", *(f"Batch {n}, {how}" for n in BATCHES for how in ("in place", "repeated"))],
+        rows(columns),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("versions", nargs="*", default=["0.35.0", "0.17.1"])
+    print(hardware(torch.device("cpu")), flush=True)
+    for rig in map(Rig, parser.parse_args().versions):
+        with tempfile.TemporaryDirectory() as folder:
+            guarded = {"TOKENSAN_POLICY": "drop", "TOKENSAN_TRACE_DIR": folder, **DEVICE_PATH}
+            guarded |= {"TOKENSAN_STRICT": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            program = "from benchmarks.host_time import run_in_rig; run_in_rig()"
+            done = subprocess.run(
+                [rig.program("python"), "-c", program],
+                env=rig.environment(folder, **guarded),
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        if done.returncode:
+            sys.exit(f"vLLM {rig.version} ended:\n{done.stderr[-4000:]}")
+
+
+if __name__ == "__main__":
+    main()
