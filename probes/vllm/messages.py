@@ -4,6 +4,7 @@ The scheduler stamps each step with its number and policy, so that all ranks swi
 stamp is also a promise to act on verdicts: a worker that sees none only observes.
 """
 
+import sys
 from typing import Any, NamedTuple
 
 from tokensan.probes.sites import Verdict
@@ -19,6 +20,7 @@ class Stamp(NamedTuple):
     policy: str
     side_channel: str | None  # for ranks whose output vLLM discards
     traceparents: dict[str, str]  # of the step's new requests
+    tokenizer_size: int = sys.maxsize
 
 
 def put_stamp(scheduler_output: Any, stamp: Stamp) -> None:

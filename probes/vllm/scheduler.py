@@ -1,6 +1,5 @@
 """The half of both vLLM adapters that runs in the scheduler: stamps steps, acts on verdicts."""
 
-import itertools
 import sys
 from typing import Any
 
@@ -12,14 +11,10 @@ from tokensan.probes.vllm.delivery import Delivery
 from tokensan.probes.vllm.other_ranks import OtherRanks
 from tokensan.probes.vllm.requests import client_id
 from tokensan.probes.vllm.sharers import Sharers
-from tokensan.tracer.records import Cause, Event
-from tokensan.tracer.settings import settings
 from tokensan.tracer.switch import current_policy
-from tokensan.tracer.writer import emit
 
 MODULE = "vllm.v1.core.sched.scheduler"
 _ATTRIBUTE = "tokensan_state"
-_REMEMBERED_REQUESTS = 4096
 _NO_ANSWER = (
     "vLLM's worker does not answer, so no request is guarded: its runner is not one that tokensan "
     "knows, or tokensan is not installed on its host"
@@ -40,9 +35,7 @@ class _State:
         self.sharers = Sharers()
         self.other_ranks = OtherRanks() if has_other_ranks else None
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
-        size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
-        self.tokenizer_size = size if size < config.model_config.get_vocab_size() else None
-        self.told_of_no_text: set[str] = set()
+        self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
 
 
 def start(call: Call) -> None:
@@ -73,7 +66,8 @@ def stamp(call: Call) -> None:
             traceparents[new.req_id] = headers["traceparent"]
     address = state.other_ranks and state.other_ranks.address
     policy = current_policy().value
-    messages.put_stamp(call.result, messages.Stamp(state.step, policy, address, traceparents))
+    stamp = messages.Stamp(state.step, policy, address, traceparents, state.tokenizer_size)
+    messages.put_stamp(call.result, stamp)
     # Blocks enter the prefix cache as they are scheduled.
     for request_id in state.ledger.tainted():
         Delivery(scheduler).evict(request_id)
@@ -100,8 +94,6 @@ def before_delivery(call: Call) -> None:
         finally:  # whatever went wrong there, a repaired request must not go on
             state.ledger.before_delivery(verdicts, call.memo)
     state.sharers.hide_stale_rows(call["scheduler_output"], stamp.step)
-    if state.tokenizer_size is not None and output.sampled_token_ids:
-        _notice_ids_with_no_text(state, output, stamp.step)
 
 
 def after_delivery(call: Call) -> None:
@@ -116,28 +108,6 @@ def crashed(call: Call) -> None:
     if (state := getattr(call["self"], _ATTRIBUTE, None)) is not None:
         running = [client_id(request.request_id) for request in call["self"].running]
         state.ledger.crashed(call.result, state.step, running)
-
-
-def _notice_ids_with_no_text(state: _State, output: Any, step: int) -> None:
-    """Ids past the tokenizer but inside the vocabulary are safe, and decode to nothing."""
-    size, rows = state.tokenizer_size or 0, output.sampled_token_ids
-    if max(itertools.chain.from_iterable(rows), default=0) < size:
-        return
-    if len(state.told_of_no_text) > _REMEMBERED_REQUESTS:
-        state.told_of_no_text.clear()
-    for request_id, ids in zip(output.req_ids, rows, strict=False):
-        if ids and max(ids) >= size and request_id not in state.told_of_no_text:
-            state.told_of_no_text.add(request_id)
-            emit(
-                Event.STEP_OUTPUT,
-                request_id=client_id(request_id),
-                engine_request_id=request_id,
-                step=step,
-                value=max(ids) if settings().record_ids else None,
-                cause=Cause.BEYOND_TOKENIZER,
-                function="Scheduler.update_from_output",
-                tokenizer_size=size,
-            )
 
 
 PROBES = [

@@ -17,6 +17,7 @@ from tokensan.probes.sites import Batch, Site
 from tokensan.probes.step import Step
 from tokensan.probes.vllm import messages
 from tokensan.probes.vllm.arrivals import Arrivals
+from tokensan.probes.vllm.output_ids import OutputIds
 from tokensan.probes.vllm.relay import Relay
 from tokensan.probes.vllm.requests import RequestBook
 from tokensan.tracer.policies import Policy
@@ -63,7 +64,7 @@ class Worker:
         self.drafter_passes = 0
 
         self._adapter = adapter
-        self._output_site = output_site
+        self._output_ids = OutputIds(output_site, self.vocab_size)
         self._can_repair = can_repair
         self._book = RequestBook(self.model)
         self._unstamped_steps = itertools.count(1)
@@ -105,6 +106,7 @@ class Worker:
                 "no stamp", "warning: vLLM's scheduler is not probed, so this worker only observes"
             )
             stamp = messages.Stamp(next(self._unstamped_steps), Policy.TRACE, None, {})
+        self._output_ids.tokenizer_size = stamp.tokenizer_size
         if stamp.side_channel and not self._returns_output and self._relay is None:
             self._relay = Relay(stamp.side_channel, self.device)
         if scheduled:
@@ -163,11 +165,7 @@ class Worker:
         """The host has waited for `output`, so the step's findings can be read with no sync."""
         guard = the_guard()
         verdicts = guard.collect(step)
-        rows = output.sampled_token_ids or ()
-        ids = list(itertools.chain.from_iterable(rows))
-        if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):
-            for request_id, row in zip(output.req_ids, rows, strict=False):
-                step.check_host_ids(self._output_site, request_id, row, self.vocab_size)
+        if self._output_ids.check(step, output):
             verdicts += guard.collect(step)
         # The first output always says something, or the scheduler warns that nobody guards it.
         if self._reports and (verdicts or not self._has_answered):
