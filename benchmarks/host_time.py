@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,9 +27,8 @@ from tests.real_vllm.rig import DEVICE_PATH, Rig, engine_options
 BATCHES = (1, 256)
 SETTLING_STEPS = 12  # the prefill, and the audit of the first decode steps
 TIMED_STEPS = 12
-REPEATS = 50
-# Past the tokenizer's size, as Qwen's is, so that the scheduler looks for ids with no text.
-VOCAB = 1088
+REPEATS = 500
+MAX_MODEL_LEN = 64
 
 Function = Callable[..., Any]
 Times = dict[str, float]  # microseconds of one step, by probed function
@@ -37,7 +37,6 @@ SCHEDULER = "vLLM's scheduler"
 
 @dataclass
 class ProbedCall:
-    path: str
     repeat: Callable[[], object]
     inner: list["ProbedCall"] = field(default_factory=list)
     result: Any = None
@@ -76,7 +75,7 @@ class Stopwatch:
                 self._stack.pop()
                 return result
 
-            call = ProbedCall(probe.path, run)
+            call = ProbedCall(run)
             if self._stack:
                 self._stack[-1].inner.append(call)
             return run()
@@ -85,7 +84,7 @@ class Stopwatch:
         return outer
 
     def record(self, step: Callable[[], object]) -> tuple[ProbedCall, Times]:
-        root = ProbedCall("step", step)
+        root = ProbedCall(step)
         self._stack.append(root)
         times = self._time(step)
         return self._stack.pop(), times
@@ -111,54 +110,72 @@ class NoLaunch:
         return lambda *args: None
 
 
-def measure(llm: Any, stopwatch: Stopwatch, batch: int) -> tuple[list[Times], list[Times]]:
-    """Return the times of each step in place, and repeated."""
+class Inline:
+    """Takes the place of the thread on which vLLM 0.17.1 waits for a step's output."""
+
+    def submit(self, function: Function, *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args))
+        return future
+
+
+def record(engine: Any, stopwatch: Stopwatch, batch: int) -> list[tuple[ProbedCall, Times]]:
+    """Add requests until `batch` are running, and record some of their decode steps."""
     from vllm import SamplingParams
 
-    engine = llm.llm_engine
-    params = SamplingParams(temperature=0, max_tokens=SETTLING_STEPS + TIMED_STEPS + 4)
-    for number in range(batch):
-        engine.add_request(f"{batch}-{number}", {"prompt_token_ids": [300 + number]}, params)
-    for _ in range(SETTLING_STEPS):
+    params = SamplingParams(temperature=0, max_tokens=MAX_MODEL_LEN - 1, ignore_eos=True)
+    for number in range(engine.get_num_unfinished_requests(), batch):
+        engine.add_request(str(number), {"prompt_token_ids": [300 + number]}, params)
+    for _ in range(SETTLING_STEPS if batch == BATCHES[0] else 3):
         engine.step()
-    steps, in_place = zip(*(stopwatch.record(engine.step) for _ in range(TIMED_STEPS)), strict=True)
-    repeated = []
+    return [stopwatch.record(engine.step) for _ in range(TIMED_STEPS)]
+
+
+def measure(engine: Any, stopwatch: Stopwatch) -> list[list[Times]]:
+    """Return, for each batch size, its steps' times in place and then repeated."""
+    recordings = [record(engine, stopwatch, batch) for batch in BATCHES]
+    repeated: list[list[Times]] = [[] for _ in BATCHES]
     with torch.inference_mode():
-        for _ in range(REPEATS):  # The first step of a pass has no earlier one's output to read.
-            repeated += [stopwatch.repeat(step) for step in steps][1:]
-    while engine.has_unfinished_requests():
-        engine.step()
-    return list(in_place), repeated
+        for _ in range(REPEATS):
+            for times, steps in zip(repeated, recordings, strict=True):
+                # The first step of a pass has no earlier one's output to read.
+                times += [stopwatch.repeat(step) for step, _ in steps][1:]
+    in_place = [[times for _, times in steps] for steps in recordings]
+    return [column for pair in zip(in_place, repeated, strict=True) for column in pair]
+
+
+def total(times: Times) -> float:
+    return sum(spent for path, spent in times.items() if path != SCHEDULER)
 
 
 def rows(columns: list[list[Times]]) -> Iterator[list[str]]:
-    def medians(value: Callable[[Times], float]) -> list[str]:
-        return [f"{statistics.median(map(value, steps)):.1f}" for steps in columns]
-
-    def total(times: Times) -> float:
-        return sum(spent for path, spent in times.items() if path != SCHEDULER)
-
     for path in (path for path in columns[0][0] if path != SCHEDULER):
-        yield [f"`{path}`", *medians(lambda times, path=path: times.get(path, 0))]  # type: ignore[misc]
+        medians = (statistics.median(times.get(path, 0) for times in steps) for steps in columns)
+        yield [f"`{path}`", *(f"{median:.1f}" for median in medians)]
     yield ["**All probes**", *(spread(list(map(total, steps)), 0) for steps in columns)]
-    shares = [[total(times) / times[SCHEDULER] for times in steps] for steps in columns[::2]]
-    yield [f"As a share of {SCHEDULER}", *(c for each in shares for c in (spread(each, 2), ""))]
+    cells = [f"All probes / {SCHEDULER}"]
+    for in_place in columns[::2]:
+        cells += [spread([total(times) / times[SCHEDULER] for times in in_place], 2), ""]
+    yield cells
 
 
 def run_in_rig() -> None:
     from tokensan.kernels import guard_programs
     from tokensan.probes import patching
+    from tokensan.tracer import switch
 
+    switch.LOOK_SECONDS = 3600  # Steps take seconds here, and each would read the policy's file.
     printed = os.dup(1)
     os.dup2(2, 1)  # vLLM logs to standard output
     patching._wrap = stopwatch = Stopwatch(patching._wrap)  # before vLLM's plugin loader attaches
     import vllm
 
-    sizes = {"max_num_seqs": max(BATCHES), "max_model_len": 32}
-    llm = vllm.LLM(**engine_options(vocab=VOCAB, **sizes))
+    sizes = {"max_num_seqs": max(BATCHES), "max_model_len": MAX_MODEL_LEN}
+    engine = vllm.LLM(**engine_options(**sizes)).llm_engine
+    engine.engine_core.engine_core.model_executor.async_output_thread = Inline()
     for name in ("check_ids", "scan_logits", "scan_aligned_logits", "check_sampled"):
         setattr(guard_programs, name, NoLaunch())
-    columns = [steps for batch in BATCHES for steps in measure(llm, stopwatch, batch)]
+    columns = measure(engine, stopwatch)
     os.dup2(printed, 1)
     print_table(
         f"vLLM {vllm.__version__}: microseconds a decode step, the median (and the quartiles)",
