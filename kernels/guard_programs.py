@@ -18,6 +18,9 @@ import triton.language as tl
 
 from tokensan.kernels import guard_board as board
 from tokensan.kernels.guard_interface import Pass
+from tokensan.kernels.triton_interpreter import allow_scalar_loop_bounds
+
+allow_scalar_loop_bounds()
 
 # The four int16 fields of `control`, in the order that `control_word` packs them.
 _MODE = tl.constexpr(0)  # the repair, plus `_WATCHED`

@@ -9,6 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensan.kernels.sampling_torch import owners
+from tokensan.kernels.triton_interpreter import allow_scalar_loop_bounds
+
+allow_scalar_loop_bounds()
 
 _ROTATION_BLOCK = 256
 
