@@ -1,13 +1,11 @@
 """Lets the kernels' loops run in the interpreter of Triton 3.6 beside NumPy 2.5."""
 
-import functools
 import os
 from typing import Any
 
 import triton
 
 
-@functools.cache
 def allow_scalar_loop_bounds() -> None:
     """That interpreter calls `int` on an array of one element, which that NumPy refuses."""
     if os.environ.get("TRITON_INTERPRET") != "1" or not triton.__version__.startswith("3.6."):

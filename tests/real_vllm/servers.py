@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
 
+import psutil
+
 from tests.real_vllm.rig import (
     PATIENCE,
     Trace,
@@ -85,6 +87,11 @@ class Server:
                 return response.status == 200
         except OSError:
             return False
+
+    def listening_addresses(self):
+        processes = psutil.Process(self.process.pid).children(recursive=True)
+        sockets = [each for process in processes for each in process.net_connections("tcp")]
+        return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
     def complete(self, body, path="/v1/completions", first_token=None, replica=None):
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}

@@ -7,11 +7,14 @@ import pytest
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import OFFLINE
-from tests.real_vllm.rig import PATIENCE, V1_17, V2_35
+from tests.real_vllm.rig import DEVICE_PATH, PATIENCE, V1_17, V2_35
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, planted, trigger_b
 
 TWO_REPLICAS = {"data_parallel_size": 2, "api_server_count": 1}
+# vLLM steps the replicas of a model with experts together, an idle one with dummy batches. It goes
+# by the config, so this needs no expert kernels.
+IN_LOCKSTEP = TWO_REPLICAS | {"hf_overrides": {"num_experts": 2}, "drafter": "eagle", "drafts": 2}
 
 
 def assert_fails_alone(engine, faulty, bystander_tokens):
@@ -82,23 +85,22 @@ def test_batch_sharded_sampling_has_its_ids_guarded_and_says_that_its_logits_are
     assert checks.symptom(engine, trigger_b(max_tokens=2)) == "junk"
 
 
+@pytest.mark.parametrize("options", [TWO_REPLICAS, IN_LOCKSTEP], ids=["independent", "lockstep"])
 class TestDataParallelServer:
-    """Two replicas of a dense model behind one front end."""
-
-    faulty = planted("sampled", SMALL_VOCAB)
-
-    def test_a_bad_id_on_one_replica_stops_a_stock_server(self, tmp_path):
-        with Server(V2_35, tmp_path, **TWO_REPLICAS) as server:
-            assert server.complete(self.faulty, replica=1).status == 500
+    def test_a_bad_id_on_one_replica_stops_a_stock_server(self, tmp_path, options):
+        with Server(V2_35, tmp_path, **options) as server:
+            assert server.complete(planted("sampled", SMALL_VOCAB), replica=1).status == 500
             server.exit_status()
         assert "IndexError" in server.log.read_text()
 
-    def test_a_fault_on_either_replica_fails_alone(self, tmp_path, alone):
-        with Server(V2_35, tmp_path, "drop", **TWO_REPLICAS) as server:
+    def test_a_fault_on_either_replica_fails_alone(self, tmp_path, alone, options):
+        environment = DEVICE_PATH | {"TOKENSAN_STRICT": "1"}
+        with Server(V2_35, tmp_path, "drop", environment=environment, **options) as server:
             for replica in (0, 1):
                 faulty = planted("sampled", SMALL_VOCAB)
                 assert server.complete(faulty, replica=replica).status == 500
             answers = [server.complete(bystander(), replica=each).token_ids for each in (0, 1)]
+            assert server.listening_addresses() == {"127.0.0.1"}
         assert answers == [alone(V2_35, bystander())] * 2
         incidents = server.trace.incidents()
         assert [incident["outcome"] for incident in incidents] == ["request_failed"] * 2

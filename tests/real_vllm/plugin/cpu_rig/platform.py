@@ -3,6 +3,8 @@
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from cpu_rig import loopback
+
 
 class RigPlatform(Platform):
     # Not PlatformEnum.CPU: that turns async scheduling off and replaces the GPU code paths.
@@ -18,6 +20,8 @@ class RigPlatform(Platform):
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = "cpu_rig.worker.RigWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True
+        if vllm_config.parallel_config.data_parallel_size > 1:
+            loopback.install()
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
         if vllm_config.model_config is not None:
@@ -84,3 +88,8 @@ class RigPlatform(Platform):
     @classmethod
     def manual_seed_all(cls, seed):
         torch.manual_seed(seed)
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        """Replicas in lockstep need its all-to-all manager."""
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
