@@ -1,7 +1,8 @@
 """The errors that tokensan raises on purpose, and the fate of those it does not."""
 
+import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokensan.tracer.records import Event
@@ -57,6 +58,16 @@ def report_own_error(probe: str, error: Exception) -> None:
     emit(Event.PROBE_ERROR, probe=probe, error=kind, stack=stack)
     where = f" at {stack[-1]}" if stack else ""
     warn_once((probe, kind), f"warning: {probe} raised {kind}{where} and was skipped")
+
+
+@contextlib.contextmanager
+def dispensable(what: str) -> Iterator[None]:
+    """Report an error in the block and go on. It is for the work between a repair and its verdict,
+    none of which may keep the request from being failed."""
+    try:
+        yield
+    except Exception as error:
+        report_own_error(what, error)
 
 
 def contained(probe: str, hook: Callable[..., None]) -> Callable[..., None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokensan.kernels.guard_torch import in_range
 from tokensan.probes import lookups, tables
-from tokensan.probes.errors import DeliberateStop, report_own_error
+from tokensan.probes.errors import DeliberateStop
 from tokensan.probes.guard import Guard, the_guard
 from tokensan.probes.ledger import Ledger
 from tokensan.probes.sites import Site
@@ -47,7 +47,7 @@ def check_ids(
     except DeliberateStop:
         raise
     except Exception as error:
-        report_own_error(f"the check at {site}", error)
+        lookups.skip_after(error, site)
         return Checked(ids, {})
 
 

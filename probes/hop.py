@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from tokensan.kernels.guard_board import Finding, Health, window_start
-from tokensan.probes.errors import report_own_error
+from tokensan.probes.errors import dispensable
 from tokensan.probes.sites import Request, Site, Table, Verdict
 from tokensan.tracer.causes import Evidence, classify
 from tokensan.tracer.policies import HARMLESS, Stake, decide
@@ -58,7 +58,9 @@ class Hop:
         self.stake = self._stake()
         self.action = decide(step.policy, self.stake)
         self.value = _shown(finding.value, finding.bound)
-        self.position = self._position()
+        self.position: int | None = None
+        with dispensable("the position of a finding"):
+            self.position = self._position()
         self.own_fields = dict(step.own_fields.get(site._replace(drafter=False), {}))
         self.identity: dict[str, Any] = {
             "request_id": request.client_id if request else request_id,
@@ -75,11 +77,9 @@ class Hop:
 
     @functools.cached_property
     def details(self) -> dict[str, Any]:
-        try:
+        with dispensable("the description of a request"):
             return self.request.details() if self.request else {}
-        except Exception as error:  # the verdict must not be lost with them
-            report_own_error("the description of a request", error)
-            return {}
+        return {}
 
     def _stake(self) -> Stake:
         finding = self.finding
@@ -121,7 +121,8 @@ class Hop:
     def cause(self, vocab_size: int) -> Cause:
         finding, request = self.finding, self.request
         could_be_prompt = self.is_input or self.site.event in _OTHER_PROMPT_READERS
-        in_prompt = could_be_prompt and request is not None and finding.value in request.prompt
+        prompt = request.prompt if request and request.prompt is not None else ()
+        in_prompt = could_be_prompt and finding.value in prompt
         return classify(
             Evidence(
                 value=finding.value,
@@ -130,7 +131,7 @@ class Hop:
                 healthy_logits=finding.health == Health.HEALTHY,
                 parameters=self.details.get("parameters", {}) if self.broken_logits else {},
                 sampled=self.is_sampled,
-                in_engine=not self.is_call,
+                in_engine=self.step.number is not None and not self.is_call,
                 positional=self.table.positional,
                 supplied=in_prompt or bool(self.own_fields.get("supplied_as")),
                 multimodal=in_prompt and request is not None and request.multimodal,

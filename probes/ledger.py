@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokensan.probes.crashes import CrashLog
-from tokensan.probes.errors import InvalidTokenError, stop_engine
+from tokensan.probes.errors import InvalidTokenError, contained, stop_engine
 from tokensan.probes.sites import Verdict
 from tokensan.tracer.policies import HARMLESS, Stake
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
@@ -87,12 +87,12 @@ class Ledger:
             elif verdict.stake is Stake.LATER_TOKEN or verdict.stake in HARMLESS:
                 self._waiting.append(verdict)
                 if verdict.taints_cache and verdict.action is not Action.OBSERVED:
-                    scheduler.evict(verdict.request_id)
+                    _evict(scheduler, verdict.request_id)
             else:
                 self._act(verdict, verdict.request_id, scheduler)
         for request_id in self.tainted():
             if scheduler.is_running(request_id):
-                scheduler.evict(request_id)
+                _evict(scheduler, request_id)
 
     def after_delivery(self, scheduler: Scheduler) -> None:
         waiting, self._waiting = self._waiting, []
@@ -138,9 +138,10 @@ class Ledger:
         case.tainted |= verdict.taints_cache
         if verdict.action is Action.FAILED:
             if case.tainted:
-                scheduler.evict(request_id)
+                _evict(scheduler, request_id)
             self._close(request_id)
-            scheduler.fail(request_id, STOP_REASON_PREFIX + verdict.describe())
+            reason = STOP_REASON_PREFIX + verdict.describe()
+            contained("the failing of a request", scheduler.fail)(request_id, reason)
         if verdict.cause is Cause.NAN_LOGITS and not case.had_nan:
             case.had_nan = True
             self._count_towards_breaker()
@@ -183,6 +184,11 @@ class Ledger:
             raise stop_engine(
                 "breaker", f"{limit} requests had NaN logits within a minute (TOKENSAN_BREAKER)"
             )
+
+
+def _evict(scheduler: Scheduler, request_id: str) -> None:
+    """An error here must not keep this request, or the step's others, from being failed."""
+    contained("the eviction of a request's blocks", scheduler.evict)(request_id)
 
 
 def error_for(verdict: Verdict) -> InvalidTokenError:

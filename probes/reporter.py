@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokensan.kernels.guard_board import STALE, Finding
-from tokensan.probes.errors import report_own_error
+from tokensan.probes.errors import dispensable
 from tokensan.probes.hop import Hop
 from tokensan.probes.sites import Request, Site, Verdict
 from tokensan.tracer.records import Action, Cause, Event, Record, Severity
@@ -90,9 +90,11 @@ class Reporter:
         request = None if request_id is None else self._find(request_id)
         hop = Hop(step, site, finding, request_id, request, is_call)
         hop.own_fields.update(own_fields or {})
-        cause, origin, severity = hop.cause(self.vocab_size), hop.origin, Severity.FAULT
+        cause, origin, severity = Cause.UNKNOWN, hop.origin, Severity.FAULT
+        with dispensable("the search for a cause"):
+            cause = hop.cause(self.vocab_size)
+        is_first = request_id not in self._chains
         if request_id is not None:
-            is_first = request_id not in self._chains
             chain = self._chain(request_id, step.number or 0, cause, origin)
             cause, origin = (cause if hop.broken_logits else chain.cause), chain.origin
             key = (site.event, site.drafter, finding.value)
@@ -102,25 +104,25 @@ class Reporter:
             if chain.failed:
                 severity = Severity.NOTICE  # a step that was already in flight
             chain.failed |= hop.action is Action.FAILED
-            if is_first and request is not None:
-                _describe(request, dict(hop.details), cause=cause, **hop.identity)
         else:
             hop.identity["call_id"] = f"{os.getpid()}-{next(self._calls)}"
-        for event, fields in hop.records(self.vocab_size):
-            _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
-        return hop.verdict(cause, origin)
+        verdict = hop.verdict(cause, origin)
+        if is_first and request is not None:
+            with dispensable("the description of a request"):
+                _describe(request, dict(hop.details), cause=cause, **hop.identity)
+        with dispensable("the record of a finding"):
+            for event, fields in hop.records(self.vocab_size):
+                _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
+        return verdict
 
     def client_id(self, request_id: str) -> str:
         request = self._find(request_id)
         return request.client_id if request else request_id
 
     def _find(self, request_id: str) -> Request | None:
-        """The id is already repaired, so its verdict must not be lost for want of a description."""
-        try:
+        with dispensable("the look-up of a request"):
             return self.find_request(request_id)
-        except Exception as error:
-            report_own_error("the look-up of a request", error)
-            return None
+        return None
 
     def _chain(self, request_id: str, step: int, cause: Cause, origin: str) -> _Chain:
         chain = self._chains.pop(request_id, None) or _Chain(cause, origin, step)
@@ -151,7 +153,7 @@ def _owner(step: Step, finding: Finding) -> str | None:
 
 
 def _describe(request: Request, details: dict[str, Any], **identity: Any) -> None:
-    details.update(prompt_length=request.prompt_length, prompt_token_ids=list(request.prompt))
+    details.update(prompt_length=request.prompt_length, prompt_token_ids=list(request.prompt or ()))
     if not settings().record_ids:
         details.update(prompt_token_ids=None, constraint_values=None)
     emit(Event.REQUEST, **identity, **details)
@@ -159,7 +161,5 @@ def _describe(request: Request, details: dict[str, Any], **identity: Any) -> Non
 
 def _publish(record: Record) -> None:
     for listener in tuple(listeners):
-        try:
+        with dispensable(f"the listener {getattr(listener, '__name__', '')}".strip()):
             listener(dict(record))
-        except Exception as error:
-            report_own_error(f"the listener {getattr(listener, '__name__', '')}".strip(), error)

@@ -209,6 +209,24 @@ def test_a_crash_with_no_unrepaired_id_is_not_blamed_on_one(bare):
     assert bare.records(Event.ENGINE_STOPPED) == []
 
 
+@pytest.mark.parametrize(
+    ("error", "wording"),
+    [
+        (RuntimeError("CUDA error: device-side assert triggered: a secret"), "device-side assert"),
+        (IndexError("a secret"), None),
+    ],
+)
+def test_an_index_error_that_no_probe_explains_is_recorded_once(bare, error, wording):
+    bare.begin(["a", "b"])
+    for _ in range(2):
+        bare.guard.crashed(error)
+    crash, stop = bare.records()
+    assert (crash["event"], crash["cause"], crash["wording"]) == (Event.CRASH, "unknown", wording)
+    assert crash["request_ids"] == ["client-a", "client-b"]
+    assert stop["reason"] == "index_error"
+    assert "secret" not in str([crash, stop])
+
+
 @late
 def test_a_kernel_that_cannot_launch_gives_way_to_its_twin(bare, monkeypatch, capsys):
     monkeypatch.setattr(guard_programs, "check_sampled", None)

@@ -89,6 +89,21 @@ def test_misuse_is_named_even_if_the_ids_are_clean(change, message):
         check_ids(**{"ids": torch.tensor([1]), "bound": V, "site": "my_site", **change})
 
 
+@pytest.mark.parametrize("request_ids", [None, ["a"]])
+def test_minus_one_is_no_leaked_placeholder_where_there_is_no_engine(tmp_path, request_ids):
+    with configured(tmp_path, policy="trace"):
+        check([-1], request_ids=request_ids)
+    assert [hop["cause"] for hop in wrapped.stored(tmp_path, "my_site")] == ["unknown"]
+
+
+def test_an_error_of_its_own_skips_the_check_but_stops_a_strict_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokensan.probes.tables.caller", lambda: 1 / 0)
+    with configured(tmp_path):
+        assert check([V]).ids.tolist() == [V]
+    with configured(tmp_path, strict=1), pytest.raises(RuntimeError, match="at my_site failed"):
+        check([V])
+
+
 def test_a_listener_can_neither_stop_the_check_nor_mislead_the_next(tmp_path):
     heard = []
 

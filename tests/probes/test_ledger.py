@@ -1,12 +1,16 @@
 """The scheduler decides: which verdicts fail a request, and which were past its end."""
 
+import itertools
 import math
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
 from tokensan.kernels.guard_interface import Rows
+from tokensan.probes import Request, add_listener, remove_listener
 from tokensan.probes.errors import EngineStopped, InvalidTokenError
 from tokensan.probes.ledger import Ledger
 from tokensan.tracer.policies import Policy
@@ -135,3 +139,55 @@ def test_the_breaker_trips_on_nan_across_requests_and_on_nothing_else(bare):
     with pytest.raises(EngineStopped, match="3 requests had NaN logits"):
         requests.step(peak=math.inf, g=[1])
     assert [each["reason"] for each in bare.records(Event.ENGINE_STOPPED)] == ["breaker"]
+
+
+@pytest.mark.parametrize("prompt", [None, 7])
+def test_a_request_whose_prompt_cannot_be_read_is_still_failed(bare, prompt):
+    def bad_input(step):
+        step.check_inputs(INPUTS, bare.tensor([V]), V, Rows(bare.tensor([1])))
+
+    bare.guard.reporter.find_request = lambda name: Request(name, prompt)
+    requests = Requests(bare, a=5)
+    requests.step(earlier=bad_input, a=[1])
+    assert list(requests.failed) == ["a"]
+    assert [each["value"] for each in bare.records(Event.MODEL_INPUTS)] == [V]
+
+
+def test_a_request_that_cannot_be_failed_does_not_shield_the_next(bare):
+    requests = Requests(bare, a=5, b=5)
+    fail = requests.fail
+    requests.fail = lambda name, reason: fail(name, reason) if name == "b" else 1 / 0
+    requests.step(a=[V], b=[V])
+    assert list(requests.failed) == ["b"]
+    assert [each["error"] for each in bare.records(Event.PROBE_ERROR)] == ["ZeroDivisionError"]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from(["clean", "input", "sampled"]), min_size=1, max_size=4),
+    st.lists(st.booleans(), min_size=1, max_size=12),
+)
+def test_a_repaired_id_fails_its_request_whichever_callbacks_raise(tmp_path_factory, kinds, raises):
+    turns = itertools.cycle(raises)
+
+    def flaky(function):
+        return lambda *arguments: 1 / 0 if next(turns) else function(*arguments)
+
+    def inputs(step):
+        ids = bare.tensor([V if kind == "input" else 1 for kind in kinds])
+        ends = bare.tensor([*range(1, len(kinds) + 1)])
+        step.check_inputs(INPUTS, ids, V, Rows(ends, sequence_lengths=ends))
+
+    folder, named = tmp_path_factory.mktemp("trace"), dict(zip("abcd", kinds, strict=False))
+    with configured(folder):
+        bare = BareGuard(folder)
+        bare.guard.reporter.find_request = flaky(lambda name: Request(name, details=flaky(dict)))
+        requests = Requests(bare, **dict.fromkeys(named, 5))
+        requests.evict = flaky(requests.evict)
+        listener = add_listener(flaky(lambda record: None))
+        try:
+            rows = {name: [V if kind == "sampled" else 1] for name, kind in named.items()}
+            requests.step(earlier=inputs, **rows)
+        finally:
+            remove_listener(listener)
+    assert set(requests.failed) == {name for name, kind in named.items() if kind != "clean"}
