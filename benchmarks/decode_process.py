@@ -8,8 +8,8 @@ import torch
 from benchmarks.baselines import CHECKS, checked_embedding
 from tokensan.engine.config import EngineConfig
 from tokensan.engine.core import Engine
-from tokensan.engine.params import SamplingParams
-from tokensan.engine.request import Origin
+from tokensan.engine.sampling.params import SamplingParams
+from tokensan.engine.scheduling.request import Origin
 
 PROMPT = list(range(100, 132))
 TIMED_STEPS = 16

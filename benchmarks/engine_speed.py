@@ -17,7 +17,7 @@ import transformers
 from benchmarks.timing import print_table
 from tokensan.engine.config import EngineConfig
 from tokensan.engine.core import Engine
-from tokensan.engine.params import SamplingParams
+from tokensan.engine.sampling.params import SamplingParams
 
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 TOKENS_IN, TOKENS_OUT = 32, 64

@@ -16,7 +16,7 @@ from tests.support.wrapped import python, running, wait_until, wrapped
 FAULTS = 5
 NEVER_ENDS = python("""
     import sys
-    from tokensan.tracer.writer import emit
+    from tokensan.tracer.write.writer import emit
     emit("probes_attached", adapter="toy", attached=["sampler"])
     for name in map(str.strip, sys.stdin):
         emit("sampler_output", "fault", request_id=name, value=9, bound=9)

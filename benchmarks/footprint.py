@@ -18,13 +18,13 @@ import psutil
 import torch
 
 from benchmarks.timing import interleave, paired, print_table, spread
-from tokensan.kernels.guard_interface import Rows, Sampled
-from tokensan.probes.guard import the_guard
-from tokensan.probes.ledger import Ledger
-from tokensan.probes.sites import Batch, Request, Site
+from tokensan.kernels.guard.interface import Rows, Sampled
+from tokensan.probes.guard.ledger import Ledger
+from tokensan.probes.guard.session import the_guard
+from tokensan.probes.guard.sites import Batch, Request, Site
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
-from tokensan.tracer.writer import flush
+from tokensan.tracer.write.writer import flush
 
 VOCAB = 1000
 MARKS = (25_000, 50_000, 75_000, 100_000)

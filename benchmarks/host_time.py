@@ -160,9 +160,9 @@ def rows(columns: list[list[Times]]) -> Iterator[list[str]]:
 
 
 def run_in_rig() -> None:
-    from tokensan.kernels import guard_programs
-    from tokensan.probes import patching
-    from tokensan.tracer import switch
+    from tokensan.kernels.guard import programs
+    from tokensan.probes.attaching import patching
+    from tokensan.tracer.write import switch
 
     switch.LOOK_SECONDS = 3600  # Steps take seconds here, and each would read the policy's file.
     printed = os.dup(1)
@@ -174,7 +174,7 @@ def run_in_rig() -> None:
     engine = vllm.LLM(**engine_options(**sizes)).llm_engine
     engine.engine_core.engine_core.model_executor.async_output_thread = Inline()
     for name in ("check_ids", "scan_logits", "scan_aligned_logits", "check_sampled"):
-        setattr(guard_programs, name, NoLaunch())
+        setattr(programs, name, NoLaunch())
     columns = measure(engine, stopwatch)
     os.dup2(printed, 1)
     print_table(

@@ -14,11 +14,11 @@ import torch
 
 from benchmarks.baselines import CHECKS, checked_embedding
 from benchmarks.timing import hardware, interleave, microseconds, paired, print_table, spread
-from tokensan.kernels.guard_interface import Rows
-from tokensan.probes import embedding
-from tokensan.probes.guard import the_guard
-from tokensan.probes.sites import Site
-from tokensan.probes.step import Step
+from tokensan.kernels.guard.interface import Rows
+from tokensan.probes.guard.session import the_guard
+from tokensan.probes.guard.sites import Site
+from tokensan.probes.guard.step import Step
+from tokensan.probes.pytorch import embedding
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 

@@ -6,11 +6,11 @@ import sys
 import click
 
 from tokensan.cli.traces import Refusal, load_trace, note
-from tokensan.tracer.incidents import Trace
-from tokensan.tracer.json_report import write_json
-from tokensan.tracer.markdown_report import render_markdown
-from tokensan.tracer.overview import Overview
-from tokensan.tracer.report import render_overview
+from tokensan.tracer.read.incidents import Trace
+from tokensan.tracer.report.json_report import write_json
+from tokensan.tracer.report.markdown_report import render_markdown
+from tokensan.tracer.report.overview import Overview
+from tokensan.tracer.report.text_report import render_overview
 from tokensan.tracer.text import counted
 
 _BUFFER_BYTES = 1 << 16

@@ -18,9 +18,9 @@ from tokensan.exporters.live import LiveSpans, warn_of_loss
 from tokensan.exporters.outbox import BATCH_SIZE
 from tokensan.exporters.spans import Span
 from tokensan.exporters.stored import StoredSpans
-from tokensan.tracer.follow import Follower
-from tokensan.tracer.reader import TraceError
-from tokensan.tracer.sources import STANDARD_INPUT, files_under
+from tokensan.tracer.read.follow import Follower
+from tokensan.tracer.read.reader import TraceError
+from tokensan.tracer.read.sources import STANDARD_INPUT, files_under
 from tokensan.tracer.text import counted, printable
 
 _POLL_SECONDS = 0.1

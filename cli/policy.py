@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from tokensan.tracer import switch
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import DEFAULT_TRACE_ROOT, POLICY
+from tokensan.tracer.write import switch
 
 
 def _parse_policy(context: click.Context, parameter: click.Parameter, text: str) -> Policy:

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from tokensan.cli.supervisor import supervise
-from tokensan.tracer import relay
-from tokensan.tracer.runs import run_variables, with_usable_folder
 from tokensan.tracer.settings import ON_OFF, OPTIONS, SettingsError, read_settings, settings
+from tokensan.tracer.write import supervisor_link
+from tokensan.tracer.write.runs import run_variables, with_usable_folder
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 # What the probes import besides torch, Triton and the standard library. All run as pure Python.
@@ -42,7 +42,7 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
 
     Exits with the command's status, except that 0 becomes 70 if a fault stopped the engine.
     """
-    if relay.is_supervised():
+    if supervisor_link.is_supervised():
         os.environ.pop("TOKENSAN_RUN_ID", None)  # a run inside a run is a run of its own
     given = {name: str(value) for name, value in flags.items() if value is not None}
     try:

@@ -10,7 +10,7 @@ import click
 from tokensan.cli.extras import require_engine
 from tokensan.engine.config import DEFAULT_MAX_MODEL_LEN, DEFECTS, METHODS, EngineConfig
 from tokensan.engine.errors import ConfigError
-from tokensan.tracer.runs import ENGINE_STOPPED_STATUS
+from tokensan.tracer.write.runs import ENGINE_STOPPED_STATUS
 
 _COUNT, _PORT = click.IntRange(min=1), click.IntRange(0, 65535)
 _DTYPES = ("auto", "float32", "bfloat16", "float16")

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import click
 
-from tokensan.tracer.entry import Batch
-from tokensan.tracer.reader import Tally, TraceError, read_batches
+from tokensan.tracer.read.entry import Batch
+from tokensan.tracer.read.reader import Tally, TraceError, read_batches
 
 Loaded = TypeVar("Loaded")
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tokensan.engine.device import upload
-from tokensan.engine.grammar import Grammar
-from tokensan.engine.request import Request
-from tokensan.kernels.sampling_torch import PLACEHOLDER
+from tokensan.engine.sampling.grammar import Grammar
+from tokensan.engine.scheduling.request import Request
+from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
 
 
 class Sequence:

@@ -10,11 +10,11 @@ from tokensan.engine.errors import ConfigError
 from tokensan.engine.hooks import Hooks
 from tokensan.engine.model.checkpoint import Checkpoint
 from tokensan.engine.model.decoder import Decoder
-from tokensan.engine.params import SamplingParams
 from tokensan.engine.parts import Parts
-from tokensan.engine.request import Origin, Output, Request
 from tokensan.engine.runner import Launched, Runner
-from tokensan.engine.scheduler import Scheduler
+from tokensan.engine.sampling.params import SamplingParams
+from tokensan.engine.scheduling.request import Origin, Output, Request
+from tokensan.engine.scheduling.scheduler import Scheduler
 from tokensan.engine.tokenizer import Tokenizer
 
 _CPU_CACHE_BYTES = 2 << 30

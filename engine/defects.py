@@ -11,7 +11,7 @@ from dataclasses import replace
 from tokensan.engine.batch import Row
 from tokensan.engine.errors import ConfigError
 from tokensan.engine.parts import Parts
-from tokensan.kernels.sampling_torch import PLACEHOLDER
+from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
 
 
 def with_defect(parts: Parts, name: str, backend: str, vocab_size: int, tile: int) -> Parts:
@@ -20,7 +20,7 @@ def with_defect(parts: Parts, name: str, backend: str, vocab_size: int, tile: in
             f"--defect {name} needs padding lanes, and tiles of {tile} fit a vocabulary of "
             f"{vocab_size} exactly: try --recovery-tile {2 * (vocab_size & -vocab_size)}"
         )
-    kernels = importlib.import_module(f"tokensan.kernels.sampling_defect_{backend}")
+    kernels = importlib.import_module(f"tokensan.kernels.sampling.defect_{backend}")
     parts = replace(
         parts,
         sample_recovered_tokens=kernels.sample_recovered_tokens,

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from tokensan.engine.batch import Batch
     from tokensan.engine.core import Engine
-    from tokensan.engine.request import Request
-    from tokensan.engine.scheduler import Scheduler
+    from tokensan.engine.scheduling.request import Request
+    from tokensan.engine.scheduling.scheduler import Scheduler
 
 _factories: list[Callable[[Engine], object]] = []
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokensan.engine.batch import Batch, Row
-from tokensan.kernels.sampling_torch import PLACEHOLDER
+from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
 
 # Fed to a request that has no token of its own to go on from. It is about to fail, so nothing
 # computed from this id is delivered or cached.
@@ -47,7 +47,7 @@ class Parts:
     @classmethod
     def of(cls, backend: str) -> "Parts":
         """With the kernels of "triton", or their twins of "torch"."""
-        kernels = importlib.import_module(f"tokensan.kernels.sampling_{backend}")
+        kernels = importlib.import_module(f"tokensan.kernels.sampling.{backend}_kernels")
         return cls(
             kernels.sample_recovered_tokens,
             kernels.rejection_sample,

@@ -17,9 +17,9 @@ from tokensan.engine.hooks import Hooks
 from tokensan.engine.model.attention import Layout
 from tokensan.engine.model.decoder import Decoder
 from tokensan.engine.parts import FILLER, Parts, count_valid
-from tokensan.engine.plan import Plan, Result, Work
-from tokensan.engine.sampler import PendingLogprobs, Sampler
-from tokensan.kernels.sampling_torch import PLACEHOLDER
+from tokensan.engine.sampling.sampler import PendingLogprobs, Sampler
+from tokensan.engine.scheduling.plan import Plan, Result, Work
+from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
 
 
 @dataclass

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from tokensan.exporters.destinations import Destination, ExportError, destinations
 from tokensan.exporters.outbox import CAPACITY, Outbox
 from tokensan.exporters.spans import Span, SpanBuilder
-from tokensan.tracer.incidents import Incident, IncidentTracker
+from tokensan.tracer.read.incidents import Incident, IncidentTracker
 from tokensan.tracer.records import Record
 from tokensan.tracer.settings import Settings
-from tokensan.tracer.writer import warn_once
+from tokensan.tracer.write.writer import warn_once
 
 if TYPE_CHECKING:
     from tokensan.exporters.metrics import Metrics

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tokensan.tracer import codec
-from tokensan.tracer.diagnosis import diagnose
-from tokensan.tracer.history import History
-from tokensan.tracer.incidents import Incident
-from tokensan.tracer.narrative import what_happened
+from tokensan.tracer.read.history import History
+from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.read.schema import FIELD_TYPES, seconds
 from tokensan.tracer.records import Event, Record
-from tokensan.tracer.schema import FIELD_TYPES, seconds
+from tokensan.tracer.report.diagnosis import diagnose
+from tokensan.tracer.report.narrative import what_happened
 from tokensan.tracer.text import printable
 
 Tags = dict[str, str | int | float | bool]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from tokensan.exporters.spans import RUN_EVENTS, Span, SpanBuilder
-from tokensan.tracer.entry import Batch
-from tokensan.tracer.incidents import Trace
-from tokensan.tracer.overview import Overview
-from tokensan.tracer.spool import Spool
+from tokensan.tracer.read.entry import Batch
+from tokensan.tracer.read.incidents import Trace
+from tokensan.tracer.read.spool import Spool
+from tokensan.tracer.report.overview import Overview
 
 
 class StoredSpans:

@@ -5,17 +5,17 @@ Every wrapped process imports this as it starts, so each name is imported when i
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from tokensan.kernels.guard_interface import Rows, Sampled
-    from tokensan.probes.errors import InvalidTokenError
-    from tokensan.probes.guard import the_guard
-    from tokensan.probes.hooks import Checked, check_ids
-    from tokensan.probes.ledger import Ledger
-    from tokensan.probes.patching import Probe, announce, attach, coverage
-    from tokensan.probes.reporter import add_listener, remove_listener
-    from tokensan.probes.sites import Batch, Request, Site
+    from tokensan.kernels.guard.interface import Rows, Sampled
+    from tokensan.probes.attaching.errors import InvalidTokenError
+    from tokensan.probes.attaching.patching import Probe, announce, attach, coverage
+    from tokensan.probes.guard.ledger import Ledger
+    from tokensan.probes.guard.reporter import add_listener, remove_listener
+    from tokensan.probes.guard.session import the_guard
+    from tokensan.probes.guard.sites import Batch, Request, Site
+    from tokensan.probes.pytorch.hooks import Checked, check_ids
     from tokensan.tracer.policies import Policy
     from tokensan.tracer.records import Event
-    from tokensan.tracer.switch import current_policy
+    from tokensan.tracer.write.switch import current_policy
 
 __all__ = [
     "Batch",
@@ -40,17 +40,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "kernels.guard_interface": ("Rows", "Sampled"),
-    "probes.errors": ("InvalidTokenError",),
-    "probes.guard": ("the_guard",),
-    "probes.hooks": ("Checked", "check_ids"),
-    "probes.ledger": ("Ledger",),
-    "probes.patching": ("Probe", "announce", "attach", "coverage"),
-    "probes.reporter": ("add_listener", "remove_listener"),
-    "probes.sites": ("Batch", "Request", "Site"),
+    "kernels.guard.interface": ("Rows", "Sampled"),
+    "probes.attaching.errors": ("InvalidTokenError",),
+    "probes.guard.session": ("the_guard",),
+    "probes.pytorch.hooks": ("Checked", "check_ids"),
+    "probes.guard.ledger": ("Ledger",),
+    "probes.attaching.patching": ("Probe", "announce", "attach", "coverage"),
+    "probes.guard.reporter": ("add_listener", "remove_listener"),
+    "probes.guard.sites": ("Batch", "Request", "Site"),
     "tracer.policies": ("Policy",),
     "tracer.records": ("Event",),
-    "tracer.switch": ("current_policy",),
+    "tracer.write.switch": ("current_policy",),
 }
 
 

@@ -10,8 +10,8 @@ import importlib
 import os
 import sys
 
-from tokensan.probes.import_watch import after_import, is_importing, when_imported
-from tokensan.probes.targets import TARGETS
+from tokensan.probes.attaching.import_watch import after_import, is_importing, when_imported
+from tokensan.probes.attaching.targets import TARGETS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def activate() -> None:
     if _active:
         return
     if "TOKENSAN_SUPERVISOR" not in os.environ:
-        from tokensan.tracer.runs import join_unsupervised_run
+        from tokensan.tracer.write.runs import join_unsupervised_run
 
         join_unsupervised_run()
     _active = True
@@ -88,7 +88,7 @@ def _interpret_triton_without_gpu() -> None:
         return
     os.environ["TRITON_INTERPRET"] = "1"
     if "triton" in sys.modules:
-        from tokensan.tracer.writer import say
+        from tokensan.tracer.write.writer import say
 
         say("warning: triton was imported before tokensan; set TRITON_INTERPRET=1 yourself")
 
@@ -116,9 +116,9 @@ def _attach(adapter: str, target: ModuleType) -> None:
 
 def _report_failure(adapter: str, error: Exception) -> None:
     from tokensan.tracer.records import Event
-    from tokensan.tracer.runs import ENGINE_STOPPED_STATUS
     from tokensan.tracer.settings import SettingsError, settings
-    from tokensan.tracer.writer import emit, say, warn_once
+    from tokensan.tracer.write.runs import ENGINE_STOPPED_STATUS
+    from tokensan.tracer.write.writer import emit, say, warn_once
 
     kind = type(error).__name__
     emit(Event.PROBE_ERROR, probe=adapter, error=kind)

@@ -26,8 +26,9 @@ START_UP = (
     "cli/startup/sitecustomize.py",
     "probes/__init__.py",
     "probes/activation.py",
-    "probes/import_watch.py",
-    "probes/targets.py",
+    "probes/attaching/__init__.py",
+    "probes/attaching/import_watch.py",
+    "probes/attaching/targets.py",
 )
 
 

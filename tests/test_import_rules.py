@@ -20,7 +20,7 @@ def check(root, file, source):
         ("engine/a.py", "from tokensan import probes"),
         ("kernels/a.py", "from tokensan.tracer.records import Event"),
         ("kernels/__init__.py", ""),
-        ("probes/vllm/a.py", "importlib.import_module('vllm.envs')"),
+        ("probes/adapters/vllm/a.py", "importlib.import_module('vllm.envs')"),
         ("probes/a.py", "import tokensan.engine.runner"),
         ("probes/activation.py", "import wrapt"),
         ("cli/a.py", "from . import run"),
@@ -34,5 +34,7 @@ def test_a_forbidden_import_is_named(tmp_path, file, source):
 
 
 def test_allowed_imports_pass(tmp_path):
-    source = "import torch\nfrom tokensan.probes.vllm import b\nfrom tokensan import tracer"
-    assert check(tmp_path, "probes/vllm/a.py", source).returncode == 0
+    source = (
+        "import torch\nfrom tokensan.probes.adapters.vllm import b\nfrom tokensan import tracer"
+    )
+    assert check(tmp_path, "probes/adapters/vllm/a.py", source).returncode == 0

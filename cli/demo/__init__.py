@@ -13,9 +13,9 @@ from tokensan.cli.extras import require_engine
 from tokensan.cli.traces import load_trace
 from tokensan.engine.config import DEFECTS
 from tokensan.engine.errors import ConfigError
-from tokensan.tracer.incidents import Trace
+from tokensan.tracer.read.incidents import Trace
 from tokensan.tracer.records import TRACE_FILE_NAME
-from tokensan.tracer.report import render_incident
+from tokensan.tracer.report.text_report import render_incident
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNGUARDED = "unguarded"

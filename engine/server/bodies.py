@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from tokensan.engine.errors import RequestError
-from tokensan.engine.params import SamplingParams
+from tokensan.engine.sampling.params import SamplingParams
 
 MAX_CHOICES = 128
 # Clients send these unasked. At these values they change nothing; at others they are refused.

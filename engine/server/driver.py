@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from tokensan.engine.core import Engine
 from tokensan.engine.errors import EngineDead, QueueFull
-from tokensan.engine.params import SamplingParams
-from tokensan.engine.request import Origin, Output, Request
+from tokensan.engine.sampling.params import SamplingParams
+from tokensan.engine.scheduling.request import Origin, Output, Request
 
 logger = logging.getLogger(__name__)
 

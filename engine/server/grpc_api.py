@@ -9,8 +9,8 @@ from smg_grpc_proto import vllm_engine_pb2 as messages
 from smg_grpc_proto import vllm_engine_pb2_grpc as service
 
 from tokensan.engine.errors import ConfigError, EngineDead, QueueFull, RequestError
-from tokensan.engine.params import SamplingParams
-from tokensan.engine.request import Origin, Output
+from tokensan.engine.sampling.params import SamplingParams
+from tokensan.engine.scheduling.request import Origin, Output
 from tokensan.engine.server.bodies import MAX_CHOICES, validate
 from tokensan.engine.server.driver import Driver
 

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokensan.engine.errors import EngineDead, QueueFull, RequestError
-from tokensan.engine.request import Origin, Output
+from tokensan.engine.scheduling.request import Origin, Output
 from tokensan.engine.server.bodies import Body, ChatBody, CompletionBody, parse
 from tokensan.engine.server.driver import Driver, Stream
 from tokensan.engine.server.replies import ChatReply, CompletionReply, Json, error_json

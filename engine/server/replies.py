@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from tokensan.engine.request import Output, Request
+from tokensan.engine.scheduling.request import Output, Request
 from tokensan.engine.server.bodies import Body
 from tokensan.engine.tokenizer import Tokenizer
 

@@ -1,6 +1,6 @@
 from tests.support.wrapped import TOKENSAN, finish, install_adapter
-from tokensan.probes.targets import TARGETS
-from tokensan.probes.vllm.adapter import PARTS
+from tokensan.probes.adapters.vllm.adapter import PARTS
+from tokensan.probes.attaching.targets import TARGETS
 
 
 def line(result, name):

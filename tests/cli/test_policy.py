@@ -8,15 +8,15 @@ from click.testing import CliRunner
 
 from tests.support.wrapped import python, running, stored, wrapped
 from tokensan.cli.policy import policy
-from tokensan.tracer import switch
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import Settings, settings
+from tokensan.tracer.write import switch
 
 # A server that takes one step for each line it is sent.
 SERVER = python("""
     import sys
     from tokensan.probes.activation import activate_as_plugin
-    from tokensan.tracer.switch import current_policy
+    from tokensan.tracer.write.switch import current_policy
     activate_as_plugin()
     for line in sys.stdin:
         print(current_policy(), flush=True)

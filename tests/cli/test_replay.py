@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.traces import FIXTURE, call, described, hop, jsonl, tokensan
-from tokensan.cli.replay_client import Result, Server, judge
-from tokensan.cli.replay_request import rebuild, shrink
+from tokensan.cli.replay.bodies import rebuild, shrink
+from tokensan.cli.replay.client import Result, Server, judge
 
 CHOICE = {"choice": ["yes", "no"]}
 REQUEST = described(constraints=["structured_outputs"], min_tokens=10, seed=0, top_p=0.9) | {

@@ -7,8 +7,8 @@ import torch
 from triton.runtime.interpreter import GridExecutor
 
 from tests.support.wrapped import finish, python
-from tokensan.cli import self_test as checks
-from tokensan.kernels import guard_trials
+from tokensan.cli.doctor import self_test as checks
+from tokensan.kernels.guard import trials
 
 
 def self_test(folder, *preparation):
@@ -35,7 +35,7 @@ def test_the_self_test_says_what_it_could_not_run_without_a_gpu(tmp_path):
 def test_the_self_test_names_a_kernel_that_misses_its_fault(tmp_path):
     blind = """
         import os; os.environ["TRITON_INTERPRET"] = "1"
-        from tokensan.kernels.guard_triton import TritonKernels
+        from tokensan.kernels.guard.triton_kernels import TritonKernels
         TritonKernels.check_lookup = lambda self, site, ids, bound, owned: (ids, False)
     """
     status, table, result = self_test(tmp_path, blind)
@@ -76,8 +76,8 @@ class TestChecksThatNeedAGpu:
         return Graph
 
     def replayed(self):
-        trials = guard_trials.trials()
-        return {guard_trials.failure(each, self.cpu, run=checks._replay) for each in trials}
+        every = trials.trials()
+        return {trials.failure(each, self.cpu, run=checks._replay) for each in every}
 
     def test_each_trial_passes_in_a_replayed_graph(self):
         assert self.replayed() == {None}

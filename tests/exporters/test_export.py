@@ -18,7 +18,7 @@ from tokensan.cli.main import main
 from tokensan.exporters import spans
 from tokensan.exporters.jaeger_file import write_jaeger_file
 from tokensan.exporters.stored import StoredSpans
-from tokensan.tracer import spool
+from tokensan.tracer.read import spool
 
 REPEATS = record("repeats_counted", site="sampler_output", site_severity="fault", count=7)
 TEXT = lines([hop("a"), hop("b"), outcome("a"), hop("c"), outcome("c", "past_end"), REPEATS])

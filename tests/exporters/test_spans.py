@@ -13,8 +13,8 @@ from tokensan.exporters.collector import as_sdk_span
 from tokensan.exporters.jaeger_file import write_jaeger_file
 from tokensan.exporters.spans import MAX_TAG_LENGTH, SpanBuilder
 from tokensan.exporters.stored import StoredSpans
-from tokensan.tracer.incidents import IncidentTracker
-from tokensan.tracer.schema import conform
+from tokensan.tracer.read.incidents import IncidentTracker
+from tokensan.tracer.read.schema import conform
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 

@@ -20,7 +20,7 @@ SERVER = python(
     """
     import sys
     from tokensan.tracer.records import Event, Severity
-    from tokensan.tracer.writer import emit
+    from tokensan.tracer.write.writer import emit
 
     emit(Event.PROBES, adapter="toy", mode="guard", attached=["sampler", "inputs"], model="tiny")
     for line in sys.stdin:

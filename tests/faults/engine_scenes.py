@@ -8,7 +8,7 @@ from tests.faults.models import ADDED_TOKENS, OVERFLOWED_TOKEN, VOCAB_SIZE
 from tests.faults.score import FAILS, GOES_ON, Kind
 from tests.support.engine import TRIGGER
 from tokensan.engine.parts import Parts
-from tokensan.kernels.sampling_torch import PLACEHOLDER
+from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
 from tokensan.tracer.records import Cause, Event
 
 GREEDY = {"prompt": "A victim speaks", "temperature": 0, "max_tokens": 12, "ignore_eos": True}

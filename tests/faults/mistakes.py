@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from tests.faults.models import VOCAB_SIZE
-from tokensan.engine import core, request
+from tokensan.engine import core
 from tokensan.engine.batch import Batch
 from tokensan.engine.config import EngineConfig
 from tokensan.engine.defects import with_defect
@@ -19,8 +19,9 @@ from tokensan.engine.model.checkpoint import Checkpoint
 from tokensan.engine.model.decoder import Decoder
 from tokensan.engine.parts import Parts
 from tokensan.engine.runner import Runner
-from tokensan.engine.scheduler import Scheduler
-from tokensan.kernels.sampling_torch import PLACEHOLDER, owners, race_scores
+from tokensan.engine.scheduling import request
+from tokensan.engine.scheduling.scheduler import Scheduler
+from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER, owners, race_scores
 
 
 def parts(defect=None, **swapped):

@@ -14,7 +14,7 @@ from tests.faults.score import Answer, Played
 from tests.support.engine import listen, new_engine, new_request
 from tests.support.forked import forked
 from tokensan.engine.errors import RequestError
-from tokensan.engine.request import Output
+from tokensan.engine.scheduling.request import Output
 
 WHERE = "built-in engine"
 VICTIM = "victim"

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.bare_guard import INPUTS, SAMPLED, TOKENS, BareGuard, V, configured
 from tests.support.wrapped import finish, python, stored, wrapped
-from tokensan.kernels.guard_interface import Rows, Sampled
+from tokensan.kernels.guard.interface import Rows, Sampled
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 

@@ -14,11 +14,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tokensan.kernels import guard_programs, sampling_defect_triton, sampling_triton
-from tokensan.kernels.guard_board import Board, Repair
-from tokensan.kernels.guard_interface import Rows, Sampled
-from tokensan.kernels.guard_trials import trials
-from tokensan.kernels.guard_triton import TritonKernels
+from tokensan.kernels.guard import programs
+from tokensan.kernels.guard.board import Board, Repair
+from tokensan.kernels.guard.interface import Rows, Sampled
+from tokensan.kernels.guard.trials import trials
+from tokensan.kernels.guard.triton_kernels import TritonKernels
+from tokensan.kernels.sampling import defect_triton, triton_kernels
 
 V = 151936
 
@@ -62,17 +63,17 @@ def launch_guard(kernels, batch, width, offset):
 def launch_sampling():
     each, drafts, probs = ints(2, dtype=torch.int64), ints(4, dtype=torch.int64), torch.ones(4, V)
     ends = torch.tensor([2, 4])
-    for module in (sampling_triton, sampling_defect_triton):
+    for module in (triton_kernels, defect_triton):
         module.sample_recovered_tokens(probs, probs[:2], drafts, ends, 1024)
-    rows = sampling_triton.rejection_sample(drafts, ends, probs[:, 0], probs[:, 0], drafts, each, 3)
-    sampling_triton.prepare_next_token_ids_padded(rows, each > 0, each, V)
-    sampling_triton.rotate_inputs(drafts, ends, each, each, 1)
+    rows = triton_kernels.rejection_sample(drafts, ends, probs[:, 0], probs[:, 0], drafts, each, 3)
+    triton_kernels.prepare_next_token_ids_padded(rows, each > 0, each, V)
+    triton_kernels.rotate_inputs(drafts, ends, each, each, 1)
 
 
 def compilations():
     """Of every JIT function that no other calls."""
     counts = {}
-    for module in (guard_programs, sampling_triton, sampling_defect_triton):
+    for module in (programs, triton_kernels, defect_triton):
         functions = {n: f for n, f in vars(module).items() if isinstance(f, JITFunction)}
         for name, function in functions.items():
             called = any(f"{name}(" in f.src for f in functions.values() if f is not function)

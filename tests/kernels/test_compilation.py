@@ -28,7 +28,7 @@ def test_every_kernel_compiles_and_the_guards_only_in_their_trials(tmp_path, tar
 
 def test_no_kernel_is_annotated_with_any():
     """Before Python 3.11 it is no class, and Triton refuses it as an unknown function."""
-    nodes = [node for path in KERNELS.glob("*.py") for node in ast.parse(path.read_text()).body]
+    nodes = [node for path in KERNELS.rglob("*.py") for node in ast.parse(path.read_text()).body]
     kernels = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.decorator_list]
     assert len(kernels) >= 9
     for kernel in kernels:

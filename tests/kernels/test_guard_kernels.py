@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokensan.kernels.guard_board import SITES, STALE, Board, Health, Repair
-from tokensan.kernels.guard_interface import BLOCK, Rows, Sampled
-from tokensan.kernels.guard_torch import TorchKernels
-from tokensan.kernels.guard_triton import LOGITS_BLOCK, TritonKernels
+from tokensan.kernels.guard.board import SITES, STALE, Board, Health, Repair
+from tokensan.kernels.guard.interface import BLOCK, Rows, Sampled
+from tokensan.kernels.guard.torch_kernels import TorchKernels
+from tokensan.kernels.guard.triton_kernels import LOGITS_BLOCK, TritonKernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 V = 10

@@ -5,18 +5,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokensan.kernels import (
-    sampling_defect_torch,
-    sampling_defect_triton,
-    sampling_torch,
-    sampling_triton,
+from tokensan.kernels.sampling import (
+    defect_torch,
+    defect_triton,
+    torch_kernels,
+    triton_kernels,
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAN = float("nan")
-both = pytest.mark.parametrize(
-    "kernels", [sampling_torch, sampling_triton], ids=["torch", "triton"]
-)
+both = pytest.mark.parametrize("kernels", [torch_kernels, triton_kernels], ids=["torch", "triton"])
 draft_counts = st.lists(st.integers(0, 5), min_size=1, max_size=4).filter(any)
 seeds = st.integers(0, 2**16)
 few = settings(max_examples=25)
@@ -26,7 +24,7 @@ def tensor(values):
     return torch.tensor(values, device=DEVICE)
 
 
-def assert_twins_agree(name, *arguments, pair=(sampling_torch, sampling_triton)):
+def assert_twins_agree(name, *arguments, pair=(torch_kernels, triton_kernels)):
     arguments = [each.to(DEVICE) if torch.is_tensor(each) else each for each in arguments]
     expected, actual = (getattr(kernels, name)(*arguments) for kernels in pair)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -43,7 +41,7 @@ def test_recovery_equals_its_twin(counts, vocab_size, tile, seed):
     drafts = torch.randint(-1, vocab_size, (sum(counts),))
     arguments = logits.softmax(1), noise, drafts, torch.tensor(counts).cumsum(0), tile
     assert_twins_agree("sample_recovered_tokens", *arguments)
-    defective = sampling_defect_torch, sampling_defect_triton
+    defective = defect_torch, defect_triton
     assert_twins_agree("sample_recovered_tokens", *arguments, pair=defective)
 
 
@@ -85,11 +83,11 @@ def test_rotation_equals_its_twin(lengths, extra, seed):
 @pytest.mark.parametrize(
     ("kernels", "tile", "from_broken_row"),
     [
-        (sampling_torch, 4, 0),
-        (sampling_triton, 4, 0),
-        (sampling_defect_torch, 4, 10),
-        (sampling_defect_triton, 4, 10),
-        (sampling_defect_triton, 2, 0),
+        (torch_kernels, 4, 0),
+        (triton_kernels, 4, 0),
+        (defect_torch, 4, 10),
+        (defect_triton, 4, 10),
+        (defect_triton, 2, 0),
     ],
 )
 def test_only_the_defect_lets_a_padding_lane_win(kernels, tile, from_broken_row):

@@ -15,10 +15,9 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
-from tokensan.kernels import guard_board
-from tokensan.kernels.guard_board import SLOT, Board, Repair
-from tokensan.kernels.guard_interface import Rows
-from tokensan.kernels.guard_triton import TritonKernels
+from tokensan.kernels.guard.board import SLOT, Board, Repair
+from tokensan.kernels.guard.interface import Rows
+from tokensan.kernels.guard.triton_kernels import TritonKernels
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
@@ -66,7 +65,7 @@ def findings_under(schedule, programs):
             getattr(board, name).view(-1)[index] = value
 
     def between_lines(frame, event, _):
-        if frame.f_code.co_filename != guard_board.__file__:
+        if frame.f_code.co_filename != Board.take.__code__.co_filename:
             return None
         while event == "line" and turns and (turn := turns.popleft()) != HOST:
             store_next(turn)

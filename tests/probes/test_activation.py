@@ -11,6 +11,7 @@ from tokensan.probes.activation import activate_as_plugin
 ACTIVATE = "from tokensan.probes.activation import activate; activate(); activate()"
 PLUGIN = "from tokensan.probes.activation import activate_as_plugin; activate_as_plugin()"
 ADAPTER = "def attach(module): print('attached', module.LAST)"
+STARTS_WITH = ("activation", "attaching", "attaching.import_watch", "attaching.targets")
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_the_hook_loads_nothing_slow_into_a_program_that_imports_no_target(site)
     program = python("import sys; print(*sys.modules)")
     plain, hooked = (set(finish(c, site).stdout.split()) for c in (program, wrapped(program)))
     ours = {name for name in hooked if name.startswith("tokensan")}
-    probes = {f"tokensan.probes.{name}" for name in ("activation", "import_watch", "targets")}
+    probes = {f"tokensan.probes.{name}" for name in STARTS_WITH}
     assert ours == {"tokensan", "tokensan.probes", *probes}
     light = {"sitecustomize", "__future__", "importlib", "warnings"}
     assert {name.partition(".")[0] for name in hooked - plain - ours} <= light
@@ -107,7 +108,7 @@ def test_a_bad_setting_stops_a_server_that_loads_the_plugin(site):
 
 
 def test_in_plugin_mode_processes_share_one_run_and_one_folder(site):
-    worker = python(PLUGIN, "from tokensan.tracer.writer import emit; emit('worker')")
+    worker = python(PLUGIN, "from tokensan.tracer.write.writer import emit; emit('worker')")
     start = f"import subprocess; subprocess.run({worker!r}, cwd='elsewhere', check=True)"
     (site / "elsewhere").mkdir()
     finish(python(PLUGIN, start), site, TOKENSAN_POLICY="clamp")

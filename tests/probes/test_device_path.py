@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests.support.bare_guard import INPUTS, TOKENS, BareGuard, V, configured
-from tokensan.kernels import guard_programs
-from tokensan.kernels.guard_interface import Rows
-from tokensan.kernels.guard_triton import TritonKernels
-from tokensan.probes import audit, device
-from tokensan.probes.errors import EngineStopped
-from tokensan.probes.vllm import relay
+from tokensan.kernels.guard import programs
+from tokensan.kernels.guard.interface import Rows
+from tokensan.kernels.guard.triton_kernels import TritonKernels
+from tokensan.probes.attaching.errors import EngineStopped
+from tokensan.probes.guard import audit, device
+from tokensan.probes.guard.ranks import relay
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 
@@ -66,7 +66,7 @@ class TestTrialAtStartUp:
 class TestFallback:
     def capture_lookup(self, bare, ids, monkeypatch):
         """Like a real graph, the replay keeps none of the launch's other tensors alive."""
-        kernel, launches = guard_programs.check_lookup, {}
+        kernel, launches = programs.check_lookup, {}
 
         class Recorder:
             def __getitem__(self, grid):
@@ -76,7 +76,7 @@ class TestFallback:
             return weakref.ref(value) if isinstance(value, torch.Tensor) else lambda: value
 
         with monkeypatch.context() as patch:
-            patch.setattr(guard_programs, "check_lookup", Recorder())
+            patch.setattr(programs, "check_lookup", Recorder())
             safe = bare.guard.dummy.check_lookup(TOKENS, ids, V)
         ((grid, arguments),) = launches.items()
 
@@ -92,7 +92,7 @@ class TestFallback:
     def test_a_graph_captured_before_it_follows_each_later_step(self, bare, monkeypatch):
         ids = bare.tensor([1, 1, 1])
         replay = self.capture_lookup(bare, ids, monkeypatch)
-        monkeypatch.setattr(guard_programs, "check_ids", None)
+        monkeypatch.setattr(programs, "check_ids", None)
         for policy, ends, verdict, safe in [
             (Policy.DROP, [1, 3], ("b", "failed"), 0),
             (Policy.CLAMP, [2, 3], ("a", "clamped"), V - 1),
@@ -107,7 +107,7 @@ class TestFallback:
     def test_logits_that_were_scanned_before_it_still_count(self, bare, monkeypatch):
         step = bare.begin(["a", "b"])
         step.scan_logits(bare.tensor([[0.0], [math.nan]], torch.float32))
-        monkeypatch.setattr(guard_programs, "check_sampled", None)
+        monkeypatch.setattr(programs, "check_sampled", None)
         bare.sample(step, [[1], [1]])
         assert owners(bare.collect(step)) == [("b", "failed")]
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tests.support.forked import forked
 from tokensan.probes import Batch, Event, InvalidTokenError, Policy, Rows, Site, the_guard
-from tokensan.probes.tables import is_positional
+from tokensan.probes.pytorch.tables import is_positional
 
 V, POSITIONS = 10, 6
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -240,7 +240,7 @@ def test_another_threads_lookup_is_not_blamed_on_the_step():
 
 
 def with_a_broken_probe():
-    from tokensan.probes import tables
+    from tokensan.probes.pytorch import tables
 
     tables.table_of = None
     return embed([V])

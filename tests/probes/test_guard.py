@@ -20,12 +20,12 @@ from tests.support.bare_guard import (
     configured,
 )
 from tests.support.host_reads import HostReads
-from tokensan.kernels import guard_programs
-from tokensan.kernels.guard_interface import Rows, Sampled
-from tokensan.probes import reporter
-from tokensan.tracer import flood
+from tokensan.kernels.guard import programs
+from tokensan.kernels.guard.interface import Rows, Sampled
+from tokensan.probes.guard import reporter
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
+from tokensan.tracer.write import flood
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -229,7 +229,7 @@ def test_an_index_error_that_no_probe_explains_is_recorded_once(bare, error, wor
 
 @late
 def test_a_kernel_that_cannot_launch_gives_way_to_its_twin(bare, monkeypatch, capsys):
-    monkeypatch.setattr(guard_programs, "check_sampled", None)
+    monkeypatch.setattr(programs, "check_sampled", None)
     step = bare.begin(["a"])
     assert bare.sample(step, [[3, V, 4]]).tolist() == [[3, -1, -1]]
     assert fates(bare.collect(step)) == [("a", "dropped", "unknown")]

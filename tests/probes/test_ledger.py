@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
-from tokensan.kernels.guard_interface import Rows
+from tokensan.kernels.guard.interface import Rows
 from tokensan.probes import Request, add_listener, remove_listener
-from tokensan.probes.errors import EngineStopped, InvalidTokenError
-from tokensan.probes.ledger import Ledger
+from tokensan.probes.attaching.errors import EngineStopped, InvalidTokenError
+from tokensan.probes.guard.ledger import Ledger
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 

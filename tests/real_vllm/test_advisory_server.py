@@ -94,7 +94,9 @@ def test_an_install_from_a_git_url_guards_a_bfloat16_server(tmp_path):
     with Server(V1_17, tmp_path, "drop", environment=environment, **options) as server:
         assert_contained(server, trigger_a())
         assert_contained(server, trigger_a(stream=True))
-    assert list(installed.glob("tokensan/probes/vllm/__pycache__/*")), "another copy was imported"
+    assert list(installed.glob("tokensan/probes/adapters/vllm/__pycache__/*")), (
+        "another copy was imported"
+    )
 
 
 def overlapping_requests():

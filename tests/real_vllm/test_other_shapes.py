@@ -106,15 +106,15 @@ class TestUnknownShape:
 
 
 class TestErrorInAProbe:
-    IN_THE_WORKER = "tokensan.probes.step:Step.check_inputs"
+    IN_THE_WORKER = "tokensan.probes.guard.step:Step.check_inputs"
 
     @pytest.mark.parametrize(
         "function",
         [
             IN_THE_WORKER,
-            "tokensan.probes.vllm.requests:RequestBook.update",
-            "tokensan.probes.vllm.worker:Worker.deliver",
-            "tokensan.probes.vllm.messages.take_verdicts",
+            "tokensan.probes.adapters.vllm.requests:RequestBook.update",
+            "tokensan.probes.adapters.vllm.runners.worker:Worker.deliver",
+            "tokensan.probes.adapters.vllm.messages.take_verdicts",
         ],
     )
     def test_is_reported_once_and_does_not_reach_vllm(self, start, alone, function):

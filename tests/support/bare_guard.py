@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 
 from tests.support.wrapped import stored
-from tokensan.kernels.guard_interface import Sampled
-from tokensan.probes.guard import Guard
-from tokensan.probes.sites import Batch, Request, Site, Table
+from tokensan.kernels.guard.interface import Sampled
+from tokensan.probes.guard.session import Guard
+from tokensan.probes.guard.sites import Batch, Request, Site, Table
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 from tokensan.tracer.settings import settings

@@ -11,8 +11,8 @@ from tokensan.engine import hooks
 from tokensan.engine.config import DEFECTS, EngineConfig
 from tokensan.engine.core import Engine
 from tokensan.engine.model.tiny import write_tiny_model
-from tokensan.engine.params import SamplingParams
-from tokensan.engine.request import Origin
+from tokensan.engine.sampling.params import SamplingParams
+from tokensan.engine.scheduling.request import Origin
 from tokensan.tracer.settings import settings
 
 __all__ = ["BYSTANDER", "DEFECTS", "TRIGGER", "VOCAB_SIZE", "write_tiny_model"]
@@ -63,7 +63,7 @@ def guarded(trace_dir, policy, backend="torch", **variables):
     Listeners added before that call run first, so they can plant faults. The embedding probe is
     not attached: it would stay for the rest of the test session.
     """
-    adapter = importlib.import_module("tokensan.probes.builtin")
+    adapter = importlib.import_module("tokensan.probes.adapters.builtin")
 
     def guard(engine):
         def register(factory):

@@ -19,7 +19,7 @@ class HostReads(TorchFunctionMode):
     def __init__(self, but=()):
         super().__init__()
         self.places = []
-        self.but = ("tokensan.kernels.guard_board", *but)  # the board is host memory
+        self.but = ("tokensan.kernels.guard.board", *but)  # the board is host memory
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if getattr(function, "__name__", "") in READS and isinstance(args[0], torch.Tensor):

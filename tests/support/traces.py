@@ -8,9 +8,9 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from tokensan.cli.main import main
-from tokensan.tracer.entry import entry_of
-from tokensan.tracer.incidents import Trace
-from tokensan.tracer.reader import read_batches
+from tokensan.tracer.read.entry import entry_of
+from tokensan.tracer.read.incidents import Trace
+from tokensan.tracer.read.reader import read_batches
 from tokensan.tracer.records import COMMON_FIELDS, Event
 
 # Real runs: vLLM 0.17.1 under the policies trace and drop, then a PyTorch program with no adapter.

@@ -17,7 +17,7 @@ TIMEOUT = 120
 # Gives a program `fault(request)`, which records an incident as a probe would.
 FAULTS = """
 from tokensan.tracer.records import Event, Severity
-from tokensan.tracer.writer import emit
+from tokensan.tracer.write.writer import emit
 
 def fault(request, cause="nan_logits", **fields):
     common = dict(request_id=request, engine_request_id=request, cause=cause, bound=100)

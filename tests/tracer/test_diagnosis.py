@@ -5,9 +5,9 @@ import struct
 import pytest
 
 from tests.support.traces import assemble, call, described, hop
-from tokensan.tracer.diagnosis import advice, describe_cause
 from tokensan.tracer.records import Cause, Event
-from tokensan.tracer.report import render_incident
+from tokensan.tracer.report.diagnosis import advice, describe_cause
+from tokensan.tracer.report.text_report import render_incident
 
 
 def report(*records):

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from tokensan.tracer import follow, trace_file
-from tokensan.tracer.follow import Follower
+from tokensan.tracer.read import follow
+from tokensan.tracer.read.follow import Follower
 from tokensan.tracer.records import TRACE_FILE_NAME
+from tokensan.tracer.write import trace_file
 
 
 def line(step, **fields):

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from tests.support.traces import assemble, at, call, described, explain, hop, outcome, record
-from tokensan.tracer import spool
-from tokensan.tracer.entry import restored
-from tokensan.tracer.incidents import IncidentTracker
+from tokensan.tracer.read import spool
+from tokensan.tracer.read.entry import restored
+from tokensan.tracer.read.incidents import IncidentTracker
 from tokensan.tracer.records import Event
 
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from tests.support.traces import FIXTURE, explain, hop, jsonl, read_records, tokensan
 from tokensan.tracer import codec
-from tokensan.tracer.entry import read_quickly
-from tokensan.tracer.lines import search
-from tokensan.tracer.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line
+from tokensan.tracer.read.entry import read_quickly
+from tokensan.tracer.read.lines import search
+from tokensan.tracer.read.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line
+from tokensan.tracer.read.schema import conform, is_record
 from tokensan.tracer.records import COMMON_FIELDS
-from tokensan.tracer.schema import conform, is_record
 
 TEXT = FIXTURE.read_text()
 LINES = TEXT.splitlines()

@@ -10,11 +10,11 @@ from collections import Counter
 import pytest
 
 from tests.support.wrapped import FAULTS, finish, python, running, stored, wait_until
-from tokensan.tracer import flood, writer
-from tokensan.tracer.follow import Follower
+from tokensan.tracer.read.follow import Follower
 from tokensan.tracer.records import COMMON_FIELDS, TRACE_FILE_NAME, Event, Severity
 from tokensan.tracer.settings import settings
-from tokensan.tracer.writer import emit
+from tokensan.tracer.write import flood, writer
+from tokensan.tracer.write.writer import emit
 
 CHAIN = (Event.RECOVERED, Event.NEXT_TOKEN, Event.OUTCOME)
 

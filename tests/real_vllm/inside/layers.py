@@ -19,7 +19,7 @@ def look_up(llm, name, ids, lora=False):
 
 def look_up_with_no_adapter(llm, ids):
     """As under a model runner that no adapter fits."""
-    sys.modules["tokensan.probes.guard"].the_guard.cache_clear()
+    sys.modules["tokensan.probes.guard.session"].the_guard.cache_clear()
     with set_current_vllm_config(llm.llm_engine.vllm_config):
         return _numbered_table()(torch.tensor(ids))[:, 0].int().tolist()
 
@@ -59,7 +59,7 @@ def _with_lora(table):
 
 @contextlib.contextmanager
 def _step(ids, verdicts):
-    if "tokensan.probes.guard" not in sys.modules:
+    if "tokensan.probes.guard.session" not in sys.modules:
         yield
         return
     from tokensan.probes import Batch, Event, Rows, Site, current_policy, the_guard

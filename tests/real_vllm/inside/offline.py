@@ -71,7 +71,7 @@ def bad_sampling_history(llm):
 
 def tokensan_traces(llm):
     """The signs in this process that tokensan has been at work."""
-    signs = [name for name in sys.modules if name.startswith("tokensan.probes.vllm")]
+    signs = [name for name in sys.modules if name.startswith("tokensan.probes.adapters.vllm")]
     return signs if inspect.isbuiltin(torch.embedding) else [*signs, "torch.embedding"]
 
 

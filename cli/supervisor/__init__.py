@@ -1,0 +1,45 @@
+"""One supervised run, from the command's start to the exit status."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+
+from tokensan.cli.supervisor.monitor import Monitor
+from tokensan.cli.supervisor.processes import Command
+from tokensan.tracer.records import Event
+from tokensan.tracer.settings import Settings
+from tokensan.tracer.write import supervisor_link, switch
+from tokensan.tracer.write.runs import ENGINE_STOPPED_STATUS, record_run_start
+from tokensan.tracer.write.writer import emit, flush, say
+
+NOT_EXECUTABLE, NOT_FOUND = 126, 127
+
+
+def supervise(arguments: Sequence[str], config: Settings, hook: Mapping[str, str]) -> int:
+    """Runs the command with the variables in `hook` added, and returns the status to exit with."""
+    with contextlib.ExitStack() as stack:
+        receiver = stack.enter_context(contextlib.closing(supervisor_link.Receiver()))
+        os.environ.update(receiver.variables())
+        with contextlib.suppress(OSError):  # with nowhere to write, there is no switching
+            stack.callback(switch.release_switch, config, switch.hold_switch(config))
+        monitor = Monitor(config, receiver)
+        record_run_start(arguments[0])
+        try:
+            command = Command(arguments, {**os.environ, **hook})
+        except OSError as error:
+            say(f"cannot run {arguments[0]}: {error.strerror}")
+            status = NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+            emit(Event.RUN_END, exit_status=status)
+            return status
+
+        monitor.start()
+        status = command.wait()
+        if stopped := command.stop_leftovers():
+            say(f"stopped {stopped} process{'es' * (stopped != 1)} that the command left running")
+        monitor.stop()
+        if status == 0 and monitor.summary.engine_stopped:
+            status = ENGINE_STOPPED_STATUS
+        emit(Event.RUN_END, exit_status=status)
+        flush()
+        monitor.finish()
+        return status

@@ -1,0 +1,116 @@
+"""What the supervisor tells the operator: what is guarded, and at the end what happened."""
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from collections import deque
+
+from tokensan.tracer.read.incidents import Incident, IncidentTracker
+from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record, Severity
+from tokensan.tracer.report.text_report import render_incident
+from tokensan.tracer.settings import Settings
+from tokensan.tracer.write import announcement
+from tokensan.tracer.write.writer import say, warn_once
+
+_PATIENCE_SECONDS = 120
+_HELD_RECORDS = 500  # from each end of the run
+_WHY_UNGUARDED = (
+    "no process has imported torch with the start-up hook loaded "
+    "(python -I, -E or -S skips it, as does resetting PYTHONPATH)"
+)
+
+
+class Summary:
+    """Built from the records as they pass, since the trace on disk may lack some of them."""
+
+    def __init__(self, config: Settings) -> None:
+        self.engine_stopped = False
+        self._config = config
+        self._started = time.monotonic()
+        self._guarded = False
+        self._why_unguarded = _WHY_UNGUARDED
+        self._tracker = IncidentTracker()
+        self._earliest: list[Record] = []
+        self._latest: deque[Record] = deque(maxlen=_HELD_RECORDS)
+        self._incidents = self._repeats = 0
+        self._folders = {str(config.trace_dir): None}
+
+    def add(self, record: Record) -> None:
+        event = record["event"]
+        if event == Event.ENGINE_STOPPED:
+            self.engine_stopped = True
+        elif event == Event.PROBES:
+            self._announce(record)
+        elif event == Event.PROBE_ERROR:
+            self._why_unguarded = "see the warnings above"
+        elif event == Event.REPEATS and record.get("site_severity") == Severity.FAULT:
+            self._repeats += record["count"]
+        elif event not in ABOUT_THE_RUN:
+            self._guarded = True  # the hook API checks ids without announcing itself
+            has_room = len(self._earliest) < _HELD_RECORDS
+            (self._earliest if has_room else self._latest).append(record)
+        if fallback := record.get("stored_in"):
+            self._folders[fallback] = None
+        self._tracker.add(record)
+
+    def tick(self) -> None:
+        self._count(self._tracker.closed())
+        if not self._guarded and time.monotonic() - self._started > _PATIENCE_SECONDS:
+            warn_once("unguarded", f"warning: nothing is guarded yet: {self._why_unguarded}")
+
+    def print_report(self) -> None:
+        self._count(self._tracker.flush())
+        if not self._guarded:
+            say(f"warning: nothing was guarded: {self._why_unguarded}")
+        if not self._incidents and not self.engine_stopped:
+            if self._guarded:
+                say("no incidents")
+            return
+        shown = self._first_and_last()
+        if shown:
+            report = "\n\n".join(map(render_incident, shown))
+            print(f"\n{report}\n", file=sys.stderr, flush=True)
+        facts = [f"{self._incidents} incident{'s' * (self._incidents != 1)}"]
+        if len(shown) < self._incidents:
+            facts[0] += f" ({len(shown)} shown)"
+        if self._repeats:
+            facts.append(f"{self._repeats} further records counted as repeats")
+        if self.engine_stopped:
+            facts.append("the engine was stopped")
+        folders = shlex.join(map(_shortened, self._folders))
+        say(f"{', '.join(facts)}; for the full report: tokensan explain {folders}")
+
+    def _announce(self, record: Record) -> None:
+        self._why_unguarded = "see the warnings above"
+        if headline := announcement.headline(record):
+            where = "" if self._guarded else f"; trace in {_shortened(str(self._config.trace_dir))}"
+            warn_once(headline, headline + where)
+            self._guarded = True
+        for warning in announcement.warnings(record):
+            warn_once(warning, warning)
+
+    def _count(self, incidents: list[Incident]) -> None:
+        self._incidents += sum(not (found.is_notice or found.resumed) for found in incidents)
+
+    def _first_and_last(self) -> list[Incident]:
+        """The first two incidents, and the last: if the engine died, it died of that one.
+
+        Assembled anew, because an incident may close long before its outcome is known.
+        """
+        tracker = IncidentTracker()
+        tracker.history = self._tracker.history
+        for record in (*self._earliest, *self._latest):
+            tracker.add(record)
+        faults = [found for found in tracker.flush() if not (found.is_notice or found.resumed)]
+        faults.sort(key=lambda found: found.first.get("time") or "")
+        return faults[:2] + faults[2:][-1:]
+
+
+def _shortened(folder: str) -> str:
+    with contextlib.suppress(OSError):  # the working directory may be gone
+        relative = os.path.relpath(folder)
+        if not relative.startswith((".", "-")):
+            return relative
+    return folder

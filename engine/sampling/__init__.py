@@ -1,0 +1,1 @@
+"""Turns logits into tokens: parameters, penalties, grammars and the sampler."""

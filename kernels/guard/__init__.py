@@ -1,0 +1,1 @@
+"""The kernels that check and repair ids and logits, in Triton and in PyTorch."""

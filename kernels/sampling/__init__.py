@@ -1,0 +1,1 @@
+"""The built-in engine's rejection sampling, in Triton and in PyTorch."""

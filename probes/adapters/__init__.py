@@ -1,0 +1,1 @@
+"""One adapter for each engine. They use only the public names of `tokensan.probes`."""

@@ -1,0 +1,171 @@
+"""The adapter of the built-in engine: one site for each of its hook points."""
+
+import functools
+from collections import deque
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokensan.kernels.guard.board import PLACEHOLDER
+from tokensan.kernels.guard.interface import Rows, Sampled
+from tokensan.probes.attaching.errors import DeliberateStop, contained
+from tokensan.probes.attaching.patching import Coverage, announce
+from tokensan.probes.guard.ledger import Ledger
+from tokensan.probes.guard.session import the_guard
+from tokensan.probes.guard.sites import Batch, Request, Site, Verdict
+from tokensan.probes.guard.step import Step
+from tokensan.tracer.records import Event
+from tokensan.tracer.settings import settings
+from tokensan.tracer.write.switch import current_policy
+
+OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "Runner._update_async_output_token_ids")
+DRAFT_IDS = Site(Event.ASYNC_DRAFTS, "Runner._update_async_spec_token_ids", drafter=True)
+INPUTS = Site(Event.MODEL_INPUTS, "Runner._prepare_inputs")
+RECOVERED = Site(Event.RECOVERED, "sample_recovered_tokens")
+SAMPLED = Site(Event.SAMPLER_OUTPUT, "Sampler.sample")
+NEXT_TOKEN = Site(Event.NEXT_TOKEN, "prepare_next_token_ids_padded")
+ROTATION = Site(Event.ROTATION, "rotate_inputs", drafter=True)
+DRAFTS = Site(Event.DRAFT_OUTPUT, "ModelDrafter.propose", drafter=True)
+
+# The hook points that check something. The others only carry a step along.
+_PROBES = (
+    *("async_output", "async_drafts", "model_inputs", "logits", "recovered"),
+    *("sampled", "next_tokens", "rotation", "drafts"),
+)
+_LINGER_STEPS = 4  # findings may be read some steps after their request has ended
+
+
+def attach(hooks: ModuleType) -> None:
+    def listener(engine: Any) -> object:
+        adapter = Adapter(engine)
+        points = (point for point in hooks.POINTS if hasattr(adapter, point))
+        return SimpleNamespace(
+            **{point: contained(point, getattr(adapter, point)) for point in points}
+        )
+
+    hooks.register(listener)
+
+
+class Adapter:
+    def __init__(self, engine: Any) -> None:
+        self._device, self._bound = engine.device, engine.vocab_size
+        self._model: str = engine.config.name
+        self._guard, self._ledger = the_guard(), Ledger()
+        self._guard.adapt(
+            engine.device,
+            max_requests=engine.config.max_num_seqs,
+            vocab_size=engine.vocab_size,
+            find_request=self._find,
+            max_sampled_width=engine.config.num_drafts + 1,
+        )
+        self._requests = engine.scheduler.requests
+        self._steps: deque[tuple[Step, dict[str, Any]]] = deque(maxlen=_LINGER_STEPS)
+        self._step = self._guard.dummy
+        self._verdicts: list[Verdict] = []
+        unchecked = "logits are not checked (TOKENSAN_LOGITS is off)"
+        announce(
+            "the built-in engine",
+            Coverage([point.replace("_", " ") for point in _PROBES], {}, can_repair=True),
+            [] if settings().logits else [unchecked],
+            model=self._model,
+            versions={"torch": str(torch.__version__)},
+        )
+
+    def step_begin(self, number: int, request_ids: list[str]) -> None:
+        self._guard.reporter.find_request = self._find
+        self._step = self._guard.begin(number, current_policy(), self._device)
+        self._step.batch = Batch(request_ids)
+        self._steps.append((self._step, {each: self._requests[each] for each in request_ids}))
+
+    def async_output(self, request_id: str, ids: list[int], fields: dict[str, Any]) -> None:
+        position = fields["first_placeholder"]
+        self._step.check_host_ids(
+            OUTPUT_IDS, request_id, ids, self._bound, position=position, **fields
+        )
+
+    def async_drafts(self, request_id: str, ids: list[int]) -> None:
+        self._step.check_host_ids(DRAFT_IDS, request_id, ids, self._bound)
+
+    def model_inputs(self, batch: Any) -> None:
+        drafts = {row.request.id: row.drafts for row in batch.rows}
+        self._step.batch = Batch(list(drafts), drafts, [not row.samples for row in batch.rows])
+        rows = Rows(
+            ends=batch.ends,
+            logit_ends=batch.logit_ends,
+            no_draft=PLACEHOLDER,
+            sequence_lengths=batch.sequence_lengths,
+        )
+        self._step.check_inputs(INPUTS, batch.input_ids, self._bound, rows)
+
+    def logits(self, logits: Tensor, last: bool) -> None:
+        self._step.scan_logits(logits, last=last)
+
+    def recovered(self, ids: Tensor, batch: Any) -> None:
+        self._step.observe_ids(RECOVERED, ids, self._bound, Rows(batch.draft_ends))
+
+    def sampled(self, ids: Tensor, batch: Any) -> None:
+        live = Sampled(
+            discarded=batch.discarded,
+            logit_ends=batch.draft_ends,
+            sequence_lengths=batch.sequence_lengths,
+        )
+        self._step.check_sampled(SAMPLED, ids, self._bound, live)
+
+    def next_tokens(self, ids: Tensor, batch: Any) -> None:
+        self._step.check_ids(NEXT_TOKEN, ids, self._bound)
+
+    def rotation(self, ids: Tensor, ends: Tensor) -> None:
+        self._step.check_inputs(ROTATION, ids, self._bound, Rows(ends))
+
+    def drafts(self, ids: Tensor) -> None:
+        self._step.check_ids(DRAFTS, ids, self._bound, Rows(all_drafts=True, no_draft=PLACEHOLDER))
+
+    def step_end(self) -> None:
+        self._guard.leave()
+
+    def output_ready(self, number: int) -> None:
+        step = next(step for step, _ in reversed(self._steps) if step.number == number)
+        self._verdicts += self._guard.collect(step)
+
+    def before_delivery(self, scheduler: Any) -> None:
+        verdicts, self._verdicts = self._verdicts, []
+        self._ledger.before_delivery(verdicts, scheduler)
+
+    def after_delivery(self, scheduler: Any) -> None:
+        self._ledger.after_delivery(scheduler)
+
+    def request_end(self, request: Any, finish_reason: str | None) -> None:
+        if finish_reason == "error":
+            self._ledger.note_failed(request.id)
+
+    def crash(self, error: BaseException) -> None:
+        self._guard.leave()
+        if not isinstance(error, DeliberateStop):
+            self._guard.crashed(error)
+
+    def _find(self, request_id: str) -> Request | None:
+        for _, requests in self._steps:
+            if (request := requests.get(request_id)) is not None:
+                details = functools.partial(_details, request, self._model)
+                client_id, prompt = request.origin.client_id, request.prompt
+                return Request(client_id, prompt, len(prompt), details=details)
+        return None
+
+
+def _details(request: Any, model: str) -> dict[str, Any]:
+    params = request.params
+    given = params.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    constraints = {name: value for name, value in given.items() if isinstance(value, list | dict)}
+    numbers = {name: value for name, value in given.items() if name not in constraints}
+    max_tokens = request.max_length - len(request.prompt)
+    return {
+        "model": model,
+        "endpoint": request.origin.endpoint,
+        "parameters": numbers | {"temperature": params.temperature, "max_tokens": max_tokens},
+        "constraints": list(constraints),
+        "constraint_values": constraints,
+        "lora": None,
+        "traceparent": request.origin.traceparent,
+    }

@@ -1,0 +1,1 @@
+"""The probes inside vLLM's models, which torch.compile traces."""

@@ -1,0 +1,1 @@
+"""The probes in vLLM's two model runners."""

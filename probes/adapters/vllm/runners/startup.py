@@ -1,0 +1,97 @@
+"""Starts guarding a model runner, and tells the operator what that covers."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tokensan.probes.adapters.vllm.layers import direct_lookups, embedding
+from tokensan.probes.adapters.vllm.runners.worker import Worker, is_first_stage, is_last_stage
+from tokensan.probes.attaching import patching
+from tokensan.probes.attaching.patching import Call, Probe
+from tokensan.probes.guard import audit
+from tokensan.probes.guard.sites import Site
+from tokensan.tracer.settings import settings
+
+
+class Inspection(NamedTuple):
+    """What a loaded runner shows."""
+
+    probes: Sequence[Probe] = ()  # further ones that it calls for
+    unguarded: Sequence[str] = ()  # sentences for the operator
+    idle_sites: Sequence[str] = ()  # which those sentences account for
+    further_sites: Sequence[str] = ()  # that each of its steps passes
+
+
+def startup_probe(
+    adapter: str,
+    module: str,
+    probes: Sequence[Probe],
+    output_site: Site,
+    inspect: Callable[[Any], Inspection] = lambda runner: Inspection(),
+) -> Probe:
+    def start(call: Call) -> None:
+        runner = call["self"]
+        seen = inspect(runner)
+        found = patching.coverage([*probes, *seen.probes])
+        for name, reason in embedding.attached().items():
+            if reason is None:
+                found.attached.append(name)
+            else:
+                found.missing[name] = reason
+        sites = _sites_of_a_step(runner.vllm_config, seen) - found.missing.keys()
+        worker = Worker(adapter, runner, output_site, found.can_repair, sites)
+        drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+        for model in (runner.model, getattr(drafter, "model", None)):
+            if model is not None and hasattr(model, "named_modules"):
+                direct_lookups.probe_short_position_tables(model, runner.max_model_len)
+        patching.announce(
+            adapter,
+            found,
+            [*seen.unguarded, *_overridden(runner, probes), *_limits(runner.vllm_config)],
+            model=worker.model,
+            versions={
+                name: str(sys.modules[name].__version__)
+                for name in ("vllm", "torch", "triton")
+                if hasattr(sys.modules.get(name), "__version__")
+            },
+        )
+
+    return Probe("start-up", module, "GPUModelRunner.load_model", after=start, essential=True)
+
+
+def _sites_of_a_step(config: Any, seen: Inspection) -> set[str]:
+    encodes_only = getattr(config.ec_transfer_config, "is_ec_producer", False)
+    if encodes_only or getattr(config, "is_mm_encoder_only", False):
+        return set()
+    sites = {audit.INPUTS, *seen.further_sites}
+    if is_first_stage():
+        sites.add(audit.EMBEDDING)
+    if is_last_stage() and config.model_config.runner_type != "pooling":
+        sites |= {audit.SAMPLED, audit.LOGITS} if settings().logits else {audit.SAMPLED}
+    return sites.difference(seen.idle_sites)
+
+
+def _overridden(runner: Any, probes: Sequence[Probe]) -> Iterator[str]:
+    """A platform's subclass may or may not call the method that holds the probe."""
+    for owner in (runner, getattr(runner, "sampler", None)):
+        bases = {base.__name__: base for base in reversed(type(owner).__mro__)}
+        for probe in probes:
+            class_name, _, method = probe.path.partition(".")
+            probed = getattr(getattr(sys.modules.get(probe.module), class_name, None), method, None)
+            if class_name in bases and probed and getattr(type(owner), method, None) is not probed:
+                yield (
+                    f"{type(owner).__name__} overrides {method}: {probe.name} is probed only "
+                    "if it calls vLLM's"
+                )
+
+
+def _limits(config: Any) -> Iterator[str]:
+    parallel = config.parallel_config
+    spans_hosts = getattr(parallel, "nnodes", 1) > 1 or parallel.use_ray
+    if parallel.world_size > 1 and spans_hosts:
+        yield (
+            "a bad id seen only by a rank on another host than the scheduler's is repaired and "
+            "recorded, but does not fail its request"
+        )
+    if not settings().logits:
+        yield "logits are not checked (TOKENSAN_LOGITS is off): a broken row can give a legal id"

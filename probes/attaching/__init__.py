@@ -1,0 +1,1 @@
+"""Attaches probes to an engine's functions as its modules are imported."""

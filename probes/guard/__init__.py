@@ -1,0 +1,1 @@
+"""Turns what the kernels find in a step into verdicts, records and failed requests."""

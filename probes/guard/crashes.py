@@ -1,0 +1,64 @@
+"""Records why an engine died, if an id or an index had to do with it."""
+
+import re
+import traceback
+from collections.abc import Iterable
+
+from tokensan.probes.attaching.errors import DeliberateStop
+from tokensan.tracer.records import Action, Cause, Event, Severity
+from tokensan.tracer.write.writer import OWN_MODULES, STACK_DEPTH, emit
+
+# An unrepaired id is blamed for a crash this many steps later at most.
+_CRASH_STEPS = 4
+_MAX_REQUESTS = 1024
+# How PyTorch, NumPy, Triton and CUDA word a bad index. Only the match is recorded: the rest of an
+# error's text may hold a prompt.
+_BAD_INDEX = re.compile(
+    r"device-side assert|illegal memory access|illegal address|out of bounds|index out of range"
+    r"|indices should be in range|out of DATA bounds",
+    re.IGNORECASE,
+)
+
+
+class CrashLog:
+    def __init__(self) -> None:
+        self.last_unrepaired: int | None = None  # the step of the latest id that was let through
+        self._last_crash: int | None = None
+
+    def record(self, error: BaseException, step: int, request_ids: Iterable[str] = ()) -> None:
+        """Write the stop of an engine in `step`. `request_ids` were in flight, none to blame."""
+        if isinstance(error, DeliberateStop) or _is_recent(self._last_crash, step):
+            return  # the steps that were queued behind a crash fail too
+        kind, wording = type(error).__name__, _BAD_INDEX.search(str(error))
+        if _is_recent(self.last_unrepaired, step):
+            reason = "invalid_id"
+        elif wording or isinstance(error, IndexError):
+            reason = "index_error"
+            emit(
+                Event.CRASH,
+                Severity.FAULT,
+                step=step or None,
+                call_id=f"crash-{step}",  # the same on every rank
+                cause=Cause.UNKNOWN,
+                action=Action.OBSERVED,
+                error=kind,
+                wording=wording and wording[0].lower(),
+                request_ids=list(dict.fromkeys(request_ids))[:_MAX_REQUESTS],
+                stack=_stack(error),
+            )
+        else:
+            return
+        self._last_crash = step
+        emit(Event.ENGINE_STOPPED, reason=reason, error=kind)
+
+
+def _is_recent(earlier: int | None, step: int) -> bool:
+    return earlier is not None and abs(step - earlier) <= _CRASH_STEPS
+
+
+def _stack(error: BaseException) -> list[str]:
+    return [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith(OWN_MODULES)
+    ][-STACK_DEPTH:]

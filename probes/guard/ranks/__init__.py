@@ -1,0 +1,1 @@
+"""Brings verdicts to the scheduler from the ranks whose output the engine discards."""

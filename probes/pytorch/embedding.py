@@ -1,0 +1,160 @@
+"""The probe on `torch.embedding`, and so on `F.embedding` and `nn.Embedding`, in any program."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+from tokensan.probes.attaching.errors import DeliberateStop
+from tokensan.probes.attaching.patching import Coverage, announce
+from tokensan.probes.guard.session import the_guard
+from tokensan.probes.pytorch import graph_ops, lookups
+from tokensan.probes.pytorch.compile_cache import tag_compile_cache
+from tokensan.tracer.settings import settings
+
+# Source files of the layers that check their own ids inside a compiled graph.
+checking_layers: list[str] = []
+
+_embedding = torch._C._VariableFunctions.embedding
+_renorm = functional._no_grad_embedding_renorm_  # type: ignore[attr-defined]
+
+
+def attach(module: ModuleType) -> None:
+    if module.embedding is embedding:
+        return
+    settings()  # a bad one must stop the attaching, and not every lookup
+    tag_compile_cache()
+    # TorchScript knows these two by identity, and would otherwise try to compile ours.
+    torch.jit._builtins._register_builtin(embedding, "aten::embedding")
+    torch.jit._builtins._register_builtin(_safe_renorm, "aten::_no_grad_embedding_renorm_")
+    functional._no_grad_embedding_renorm_ = _safe_renorm  # type: ignore[attr-defined]
+    module.embedding = embedding  # type: ignore[attr-defined]
+    coverage = Coverage([lookups.FUNCTION], {}, can_repair=True)
+    announce("torch", coverage, versions={"torch": str(module.__version__)})
+
+
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    if is_dynamo_compiling():
+        # Dynamo keeps this call whole; it comes back here when the graph is lowered or run.
+        padding = None if padding_idx < 0 else padding_idx
+        return functional.embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+    if has_torch_function_variadic(weight, indices):
+        # Overrides compare the function that they are given with `torch.embedding`.
+        arguments = (weight, indices, padding_idx, scale_grad_by_freq, sparse)
+        return handle_torch_function(embedding, arguments[:2], *arguments)
+    if type(indices) is Tensor and indices.is_cpu and not _must_look_first():
+        try:  # The CPU kernel checks the range itself, so a clean call needs no second look.
+            return _embedding(weight, indices, padding_idx, scale_grad_by_freq, sparse)
+        except (IndexError, RuntimeError):
+            safe = _checked(weight, indices)
+            if safe is indices:
+                raise
+    else:
+        safe = _checked(weight, indices)
+    return _embedding(weight, safe, padding_idx, scale_grad_by_freq, sparse)
+
+
+# Pickles and generated graph code refer to it by name, and must load without tokensan.
+embedding.__module__ = "torch"
+
+
+def is_readable(ids: Tensor) -> bool:
+    """Whether `ids` is a dense integer tensor with values, on a device that the guard knows."""
+    return (
+        type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and _fits(ids)
+        and not _exporting()
+    )
+
+
+def _must_look_first() -> bool:
+    step = the_guard().step
+    return settings().backend == "triton" or (step is not None and step.watched)
+
+
+def _checked(weight: Tensor, ids: Any) -> Any:
+    """Safe ids, or `ids` itself: if they are clean, or if the call is PyTorch's to judge."""
+    try:
+        return _route(weight, ids)
+    except DeliberateStop:
+        raise
+    except Exception as error:
+        lookups.skip_after(error)
+        return ids
+
+
+def _route(weight: Tensor, ids: Any) -> Any:
+    if not (isinstance(weight, Tensor) and isinstance(ids, Tensor)) or lookups.enclosing.checked:
+        return ids
+    if _exporting() or weight.dim() != 2 or weight.is_meta or not _fits(ids):
+        return ids
+    rows = weight.shape[0]
+    if type(rows) is int and rows == 0:
+        return ids  # no id is valid, so none could stand in
+    if hasattr(ids, "device_mesh"):
+        return _checked_dtensor(weight, ids)
+    if isinstance(ids, FunctionalTensor):  # torch.compile is lowering a graph
+        if _inside_checking_layer():
+            return ids
+        return graph_ops.check_table(ids, rows, weight.detach() if _is_input(weight) else None)
+    if not is_readable(ids) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        return ids
+    if torch._C._are_functorch_transforms_active():  # the operator unwraps batched ids
+        return graph_ops.check_table(ids, rows, None)
+    with torch._C._DisableTorchDispatch():  # a tracer or a counter of operators must not see ours
+        return lookups.check_table(ids, rows, weight)
+
+
+def _checked_dtensor(weight: Tensor, ids: Any) -> Any:
+    """Checked against the whole table: a sharded one would answer a bad id with zeros."""
+    local = ids.to_local()
+    safe = _checked(weight, local)
+    if safe is local:
+        return ids
+    layout = {"shape": ids.shape, "stride": ids.stride()}
+    return type(ids).from_local(safe, ids.device_mesh, ids.placements, run_check=False, **layout)
+
+
+def _fits(ids: Tensor) -> bool:
+    dense = ids.layout is torch.strided and not ids.is_nested
+    return dense and ids.dtype in lookups.ID_TYPES and (ids.is_cuda or ids.is_cpu)
+
+
+def _exporting() -> bool:
+    """What is exported or traced must run where tokensan is not installed."""
+    return torch._C._is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+def _inside_checking_layer() -> bool:
+    stack = torch.fx.traceback.get_current_meta().get("stack_trace") or ""
+    return any(f'"{file}"' in stack for file in checking_layers)
+
+
+def _is_input(weight: Tensor) -> bool:
+    """The operator takes the table only to name it at a fault: one that the graph computes is left
+    out, or it would have to be computed whole."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    if mode is None or type(weight) is not FunctionalTensor:
+        return False
+    slot = get_proxy_slot(torch._from_functional_tensor(weight.elem), mode.tracer, None)
+    return slot is not None and slot.proxy.node.op == "placeholder"
+
+
+def _safe_renorm(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Any:
+    """`max_norm` indexes the table first. The lookup that follows is left to meet a bad id."""
+    if not _exporting() and _fits(ids) and weight.shape[0] > 0:
+        ids = ids.clamp(0, weight.shape[0] - 1)
+    return _renorm(weight, ids, max_norm, norm_type)

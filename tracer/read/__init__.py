@@ -1,0 +1,1 @@
+"""Reads trace files and logs, and joins their records into incidents."""

@@ -1,0 +1,88 @@
+"""What a trace says about its runs, as opposed to their requests."""
+
+import bisect
+import operator
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokensan.tracer import codec
+from tokensan.tracer.read.schema import seconds
+from tokensan.tracer.records import Cause, Event, Outcome, Record, Severity
+
+_REMEMBERED = 1000  # of each kind of detail; counts stay exact
+_WHAT_PROBES_SAY = ("adapter", "model", "mode", "policy", "attached", "missing", "unguarded")
+_time_of = operator.attrgetter("time")
+
+
+class Stop(NamedTuple):
+    time: float
+    reason: str | None
+    error: str | None
+
+
+@dataclass(slots=True)
+class Run:
+    versions: dict[str, object] = field(default_factory=dict)
+    model: str | None = None
+    stops: list[Stop] = field(default_factory=list)  # oldest first
+
+
+class History:
+    def __init__(self) -> None:
+        self.runs: dict[str | None, Run] = {}
+        self.started = 0  # runs whose start is in the trace, as it is not in a log
+        self.has_stops = False
+        self.probes: dict[bytes, Record] = {}  # one for all ranks and runs that say the same
+        self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
+        self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
+        # What a flood left unwritten:
+        self.repeated_faults: Counter[tuple[str, str]] = Counter()  # hops, by cause and site
+        self.repeated_notices = 0
+        self.repeated_requests = 0
+
+    def add(self, record: Record) -> None:
+        event = record["event"]
+        if event == Event.REPEATS:
+            self._add_repeats(record)
+        elif event == Event.PROBE_ERROR:
+            self.probe_errors[record.get("probe"), record.get("error")] += 1
+        elif event == Event.POLICY_SWITCH:
+            self.switches[record.get("previous"), record.get("policy")] = None
+        elif event == Event.ENGINE_STOPPED:
+            stops, self.has_stops = self._run(record).stops, True
+            if len(stops) < _REMEMBERED:
+                time = seconds(record.get("time")) or 0
+                stop = Stop(time, record.get("reason"), record.get("error"))
+                bisect.insort(stops, stop, key=_time_of)
+        elif event in (Event.RUN_START, Event.PROBES):
+            run = self._run(record)
+            run.versions.update(record.get("versions") or {})
+            run.model = record.get("model") or run.model
+            self.started += event == Event.RUN_START
+            if event == Event.PROBES and len(self.probes) < _REMEMBERED:
+                self.probes.setdefault(codec.encode([*map(record.get, _WHAT_PROBES_SAY)]), record)
+
+    def stop_after(self, run_id: str | None, time: float) -> Stop | None:
+        """The first time that the run lost an engine, from `time` on."""
+        run = self.runs.get(run_id)
+        if run is None or not run.stops:
+            return None
+        later = bisect.bisect_left(run.stops, time, key=_time_of)
+        return run.stops[later] if later < len(run.stops) else None
+
+    def _run(self, record: Record) -> Run:
+        return self.runs.setdefault(record.get("run_id"), Run())
+
+    def _add_repeats(self, record: Record) -> None:
+        site, count = record.get("site") or "unknown", record.get("count") or 0
+        if count <= 0 or site == Event.REQUEST:
+            return
+        if site == Event.PROBE_ERROR:
+            self.probe_errors[None, None] += count
+        elif site == Event.OUTCOME:
+            self.repeated_requests += count * (record.get("outcome") != Outcome.PAST_END)
+        elif record.get("site_severity") == Severity.NOTICE:
+            self.repeated_notices += count
+        else:
+            self.repeated_faults[record.get("cause") or Cause.UNKNOWN.value, site] += count

@@ -1,0 +1,1 @@
+"""Renders incidents as text, Markdown and JSON."""

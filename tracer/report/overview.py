@@ -1,0 +1,157 @@
+"""A whole trace in bounded memory: its first incidents, and counts by cause and site."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tokensan.tracer.read.history import History
+from tokensan.tracer.read.incidents import Incident, Trace
+from tokensan.tracer.report.narrative import describe_stop
+from tokensan.tracer.text import counted, printable
+
+_MAX_GROUPS = 100  # causes and sites are open-ended: the hook API adds to both
+_MAX_LINES = 20  # of one kind, about the runs
+_OTHER = ("(other)", "(other)")
+
+
+@dataclass
+class Group:
+    cause: str
+    site: str
+    example: Incident | None = None  # the oldest
+    count: int = 0
+    repeats: int = 0  # records that a flood left counted and unwritten
+    outcomes: Counter[str] = field(default_factory=Counter)
+
+
+class Groups:
+    def __init__(self, limit: int) -> None:
+        self.count = 0
+        self._limit = limit
+        self._oldest: list[Incident] = []
+        self._groups: dict[tuple[str, str], Group] = {}
+
+    def add(self, incident: Incident) -> Group:
+        self.count += 1
+        if self.count <= self._limit:
+            self._oldest.append(incident)
+        group = self.group(incident.cause, incident.origin or "(not recorded)")
+        group.example = group.example or incident
+        group.count += 1
+        known = incident.outcome in group.outcomes or len(group.outcomes) < _MAX_LINES
+        group.outcomes[incident.outcome if known else "(other)"] += 1
+        return group
+
+    def group(self, cause: str, site: str) -> Group:
+        key = (cause, site)
+        if key not in self._groups:
+            key = key if len(self._groups) < _MAX_GROUPS else _OTHER
+            self._groups.setdefault(key, Group(*key))
+        return self._groups[key]
+
+    def largest_first(self) -> list[Group]:
+        return sorted(self._groups.values(), key=lambda group: (-group.count, -group.repeats))
+
+    def examples(self) -> list[Incident]:
+        """All the incidents if they are few, and otherwise the oldest of each large group."""
+        if self.count <= self._limit:
+            return self._oldest
+        return [group.example for group in self.largest_first()[: self._limit] if group.example]
+
+    def table(self) -> list[str]:
+        groups = self.largest_first()
+        rows = [("count", "cause", "site", "outcome")]
+        for group in groups:
+            outcomes = [f"{n:,} {printable(name)}" for name, n in group.outcomes.most_common()]
+            outcomes += [f"{counted(group.repeats, 'repeat')} counted"] * (group.repeats > 0)
+            count = f"{group.count:,}" if group.count else "-"
+            rows.append((count, printable(group.cause), printable(group.site), ", ".join(outcomes)))
+        counts, causes, sites = (max(len(row[column]) for row in rows) for column in range(3))
+        return [f"{a:>{counts}}  {b:{causes}}  {c:{sites}}  {d}" for a, b, c, d in rows]
+
+
+class Overview:
+    """With `request`, only what concerns that request is taken in."""
+
+    def __init__(
+        self,
+        incidents: Iterable[Incident],
+        history: History | None = None,
+        *,
+        limit: int = 10,
+        request: str | None = None,
+    ) -> None:
+        self.history = history or (incidents.history if isinstance(incidents, Trace) else History())
+        self.request = request
+        self.faults, self.notices = Groups(limit), Groups(limit)
+        for incident in incidents:
+            if request is None or incident.concerns(request):
+                (self.notices if incident.is_notice else self.faults).add(incident)
+        self.repeats = 0  # they name no request
+        if request is None:
+            self.repeats = self.history.repeated_faults.total()
+            for (cause, site), count in self.history.repeated_faults.items():
+                self.faults.group(cause, site).repeats += count
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self.faults.count or self.repeats)
+
+    def totals(self) -> str:
+        line = counted(self.faults.count, "incident") if self.faults.count else "no incident"
+        if self.request is not None:
+            line += f" for request {printable(self.request)}"
+        elif self.repeats:
+            requests = self.history.repeated_requests
+            whose = f" of {counted(requests, 'more request')}" if requests else ""
+            line += f" written, and {counted(self.repeats, 'fault record')}{whose} only counted"
+        notices = self.notices.count + self.history.repeated_notices * (self.request is None)
+        return line + (f"; {counted(notices, 'notice')}" if notices else "")
+
+    def about_the_runs(self) -> list[str]:
+        """What was guarded, and what happened to the guard. Silence would pass for safety."""
+        history = self.history
+        stops = Counter(describe_stop(stop) for run in history.runs.values() for stop in run.stops)
+        errors = [
+            f"warning: {printable(probe or 'a probe')} raised {printable(error or 'an error')} "
+            f"{counted(count, 'time')}, so ids may have passed unchecked"
+            for (probe, error), count in history.probe_errors.most_common(_MAX_LINES + 1)
+        ]
+        switches = [
+            f"the policy was switched from {printable(old)} to {printable(new)}"
+            for old, new in history.switches
+        ]
+        kinds = (self._coverage(), switches, errors, stops)
+        return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]
+
+    def _coverage(self) -> Iterator[str]:
+        guarded = False
+        records = self.history.probes.values()
+        adapted = {record.get("run_id") for record in records if record.get("adapter") != "torch"}
+        for record in records:
+            what = printable(record.get("adapter") or "a program")
+            what += f" ({printable(record['model'])})" if record.get("model") else ""
+            if attached := record.get("attached"):
+                guarded = True
+                probes, policy = (
+                    counted(len(attached), "probe"),
+                    printable(record.get("policy") or "unknown"),
+                )
+                if record.get("mode") == "observe":
+                    yield f"warning: only observed {what} with {probes}: nothing was repaired there"
+                elif record.get("adapter") != "torch" or record.get("run_id") not in adapted:
+                    yield f"guarded {what} with {probes}, policy {policy}"
+            for name, reason in (record.get("missing") or {}).items():
+                yield f"warning: probe {printable(name)} was missing: {printable(reason)}"
+            for sentence in record.get("unguarded") or ():
+                yield f"warning: {printable(sentence, 400)}"
+        if guarded or self.has_faults or self.notices.count or self.request is not None:
+            return
+        if self.history.started or self.history.probes:
+            yield "warning: nothing was guarded: no probe attached in any process"
+        else:
+            yield "warning: nothing here says what was guarded, if anything; a trace folder does"
+
+
+def _few(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], "(and more of these)"]

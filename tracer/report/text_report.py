@@ -1,0 +1,122 @@
+"""The text report: what happened, where the id was born, each hop, what was done, what to try."""
+
+import textwrap
+from collections.abc import Iterable
+
+from tokensan.tracer.read.history import History
+from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.records import Event, Outcome
+from tokensan.tracer.report import narrative
+from tokensan.tracer.report.clues import clues
+from tokensan.tracer.report.diagnosis import diagnose
+from tokensan.tracer.report.facts import Facts
+from tokensan.tracer.report.overview import Overview
+from tokensan.tracer.text import printable
+
+_WIDTH = 100
+_LABEL_WIDTH = 9
+_LISTED_REQUESTS = 8
+_BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
+
+
+def render_text(
+    incidents: Iterable[Incident],
+    history: History | None = None,
+    *,
+    limit: int = 10,
+    color: bool = False,
+) -> str:
+    """Up to `limit` incidents in full; of more, one of each kind and a table of counts."""
+    return render_overview(Overview(incidents, history, limit=limit), color=color)
+
+
+def render_overview(overview: Overview, *, color: bool = False) -> str:
+    faults, notices = overview.faults, overview.notices
+    shown = faults.examples()
+    blocks = [render_incident(incident, color=color) for incident in shown]
+    grouped = faults.count > len(shown)
+    if faults.count > 1 or overview.repeats:
+        blocks.append("\n".join(faults.table()))
+    if overview.request is not None and not shown:
+        blocks += [render_incident(notice, color=color) for notice in notices.examples()]
+    elif notices.count:
+        lines = [
+            _notice(group.example, group.count)
+            for group in notices.largest_first()
+            if group.example
+        ]
+        blocks.append("\n".join(_paint(line, _DIM, color) for line in lines))
+    closing = [
+        _paint(line, _YELLOW, color and line.startswith("warning"))
+        for line in overview.about_the_runs()
+    ]
+    hint = "; `tokensan explain --request ID` shows any one, --json all" if grouped else ""
+    closing.append(_paint(overview.totals(), _BOLD, color) + hint)
+    return "\n\n".join([*blocks, "\n".join(closing)])
+
+
+def render_incident(incident: Incident, *, color: bool = False, to_share: bool = False) -> str:
+    """`to_share` leaves out what is for the operator alone: the host's name, and the advice."""
+    facts, diagnosis = Facts(incident), diagnose(incident)
+    rows = [("cause", f"{diagnosis.sentence} [{printable(incident.cause)}]")]
+    rows += narrative.chain(incident)
+    if facts.is_crash:
+        rows += _about_the_crash(facts)
+    elif facts.is_call:
+        rows += _about_the_call(facts)
+    rows.append(("outcome", narrative.ending(incident)))
+    prose = [("note", clue) for clue in clues(incident)]
+    if not to_share:
+        rows.append(("when", narrative.whereabouts(incident)))
+        prose += [("try", step) for step in diagnosis.advice]
+    for label, text in prose:
+        first, *rest = textwrap.wrap(
+            text, _WIDTH - _LABEL_WIDTH - 2, break_long_words=False, break_on_hyphens=False
+        )
+        rows += [(label, first), *(("", line) for line in rest)]
+    kind = "notice: " if incident.is_notice else ""
+    headline = f"{kind}{narrative.subject(incident)}: {narrative.what_happened(incident)}"
+    lines = [_paint(headline, _BOLD if incident.is_notice else _RED, color)]
+    for label, text in rows:
+        if text:
+            lines.append(f"  {_paint(label.ljust(_LABEL_WIDTH), _DIM, color)}{text}")
+    return "\n".join(lines)
+
+
+def _about_the_crash(facts: Facts) -> list[tuple[str, str]]:
+    names = facts.first.get("request_ids") or []
+    listed = ", ".join(map(printable, names[:_LISTED_REQUESTS])) or "none"
+    if len(names) > _LISTED_REQUESTS:
+        listed += f" and {len(names) - _LISTED_REQUESTS:,} more, which --json lists"
+    frames = [("" if depth else "at", frame) for depth, frame in enumerate(facts.stack[:-5:-1])]
+    return [*frames, ("requests", listed)]
+
+
+def _about_the_call(facts: Facts) -> list[tuple[str, str]]:
+    lookup = facts.hop(Event.EMBEDDING)
+    tensor = [printable(lookup[name]) for name in ("dtype", "shape") if lookup.get(name)]
+    tensor = [" ".join(tensor)] if tensor else []
+    if facts.at_position:
+        tensor.append(f"first bad id{facts.at_position}")
+    tensor += [
+        f"{name} {printable(lookup[name])}"
+        for name in ("min", "max")
+        if lookup.get(name) not in (None, facts.value)
+    ]
+    return [("input", ", ".join(tensor)), ("caller", facts.caller or "")]
+
+
+def _notice(example: Incident, count: int) -> str:
+    site = f" at {printable(example.origin)}" if example.origin else ""
+    more = f" (and {count - 1:,} more like it)" if count > 1 else ""
+    if example.outcome == Outcome.PAST_END and not example.outline.has_ending:
+        subject = narrative.subject(example)
+        return f"notice: {subject}: a step in flight met its fault again, to no effect{more}"
+    return (
+        f"notice: {narrative.subject(example)}: {narrative.what_happened(example)}{site} "
+        f"[{printable(example.cause)}]; {narrative.ending(example)}{more}"
+    )
+
+
+def _paint(text: str, style: str, color: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if color else text

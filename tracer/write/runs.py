@@ -1,0 +1,68 @@
+"""The start of a run: what makes a server's processes share one id and one trace folder."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+
+from tokensan.tracer.records import Event
+from tokensan.tracer.settings import Settings, settings
+from tokensan.tracer.write import switch, trace_file
+from tokensan.tracer.write.writer import emit, say
+
+ENGINE_STOPPED_STATUS = 70  # EX_SOFTWARE
+
+
+def with_usable_folder(config: Settings) -> Settings:
+    """`config`, with a temporary folder in place of a trace folder that cannot be written."""
+    try:
+        trace_file.check_writable(config.trace_dir)
+        return config
+    except OSError as error:
+        problem = f"cannot write the trace in {config.trace_dir} ({error.strerror or error})"
+    try:
+        fallback = trace_file.fallback_folder(config.run_id)
+        trace_file.check_writable(fallback)
+    except OSError:
+        return config  # the writer says so, and keeps trying
+    say(f"warning: {problem}; writing to {fallback} instead")
+    return dataclasses.replace(config, trace_dir=fallback)
+
+
+def run_variables(config: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environ` so that children, and vLLM's Ray workers, join the run."""
+    variables = config.variables()
+    prefixes = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+    variables[prefixes] = _listing(environ.get(prefixes, ""), "TOKENSAN_")
+    if "VLLM_PLUGINS" in environ:  # an allow-list; while it is unset, every plugin loads
+        variables["VLLM_PLUGINS"] = _listing(environ["VLLM_PLUGINS"], "tokensan")
+    return variables
+
+
+def _listing(comma_separated: str, item: str) -> str:
+    return ",".join(dict.fromkeys([*filter(None, comma_separated.split(",")), item]))
+
+
+def record_run_start(program: str) -> None:
+    """Only the program's name is recorded: arguments hold API keys and prompts."""
+    from importlib import metadata
+
+    versions = {}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["tokensan"] = metadata.version("tokensan")
+    emit(Event.RUN_START, versions=versions, program=os.path.basename(program))
+
+
+def join_unsupervised_run() -> None:
+    """Does the supervisor's part where there is none. Raises `SettingsError`."""
+    os.environ.update(run_variables(with_usable_folder(settings()), os.environ))
+    settings.cache_clear()
+    config = settings()
+    first = True
+    with contextlib.suppress(OSError):
+        first = not switch.is_running(switch.switch_path(config))
+        atexit.register(switch.release_switch, config, switch.hold_switch(config))
+    if first:
+        record_run_start(sys.argv[0] if sys.argv else "")

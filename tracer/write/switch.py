@@ -1,0 +1,146 @@
+"""Switching the policy of a running server.
+
+A run has a private file in its trace folder that holds the policy in force. Its processes keep a
+shared lock on it, which the kernel drops however they die: a file with no lock is a leftover.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from tokensan.tracer.policies import Policy
+from tokensan.tracer.records import Event
+from tokensan.tracer.settings import Settings, settings
+from tokensan.tracer.write import trace_file, writer
+
+LOOK_SECONDS = 0.5
+_PREFIX = ".policy-"
+_WIDTH = 8  # one small write replaces the whole content, so a reader never sees half of it
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class _View:
+    """What this process last saw."""
+
+    def __init__(self, config: Settings) -> None:
+        self.config = config
+        self.policy = config.policy
+        self.next_look = 0.0
+
+
+_view: _View | None = None
+
+
+def current_policy() -> Policy:
+    """The policy in force. It costs a clock read, and a file read twice a second at most."""
+    global _view
+    view = _view
+    if view is None or view.config is not settings():
+        view = _view = _View(settings())
+    now = time.monotonic()
+    if now >= view.next_look:
+        view.next_look = now + LOOK_SECONDS
+        _look(view)
+    return view.policy
+
+
+def _look(view: _View) -> None:
+    path = switch_path(view.config)
+    try:
+        policy = read_switch(path)
+        if policy is view.policy or not is_running(path):
+            return
+        trusted = _is_trusted(path)
+    except (OSError, ValueError):
+        return
+    if not trusted:
+        writer.warn_once(path, f"warning: ignoring {path}, which another user could have written")
+        return
+    previous, view.policy = view.policy, policy
+    writer.set_policy(policy)
+    writer.emit(Event.POLICY_SWITCH, policy=policy, previous=previous)
+
+
+def _is_trusted(path: Path) -> bool:
+    status = path.lstat()
+    owners = (os.geteuid(), path.parent.stat().st_uid)
+    return status.st_uid in owners and not status.st_mode & 0o022
+
+
+def switch_path(config: Settings) -> Path:
+    return config.trace_dir / f"{_PREFIX}{config.run_id}"
+
+
+def run_id_of(path: Path) -> str:
+    return path.name.removeprefix(_PREFIX)
+
+
+def hold_switch(config: Settings) -> int:
+    """Marks the run as running until the returned descriptor is closed. Raises OSError."""
+    trace_file.make_folder(config.trace_dir)
+    descriptor = os.open(switch_path(config), os.O_RDWR | os.O_CREAT | _SAFELY, 0o600)
+    try:
+        if _lock_alone(descriptor):  # the run's first process: whatever the file says is stale
+            _write(descriptor, config.policy)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def release_switch(config: Settings, descriptor: int) -> None:
+    os.close(descriptor)
+    with contextlib.suppress(OSError):
+        if not is_running(switch_path(config)):
+            switch_path(config).unlink()
+
+
+def running_switches(folder: Path) -> list[Path]:
+    """The switches of the runs alive in `folder`, or else in the folders directly under it."""
+    os.listdir(folder)  # raises where `glob` would hide a lack of permission
+    for pattern in (f"{_PREFIX}*", f"*/{_PREFIX}*"):
+        if running := [path for path in sorted(folder.glob(pattern)) if is_running(path)]:
+            return running
+    return []
+
+
+def is_running(path: Path) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDWR | _SAFELY)
+    except FileNotFoundError:
+        return False
+    try:
+        return not _lock_alone(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read_switch(path: Path) -> Policy:
+    descriptor = os.open(path, os.O_RDONLY | _SAFELY)
+    try:
+        return Policy(os.read(descriptor, _WIDTH).decode().strip())
+    finally:
+        os.close(descriptor)
+
+
+def write_switch(path: Path, policy: Policy) -> None:
+    descriptor = os.open(path, os.O_WRONLY | _SAFELY)
+    try:
+        _write(descriptor, policy)
+    finally:
+        os.close(descriptor)
+
+
+def _write(descriptor: int, policy: Policy) -> None:
+    os.pwrite(descriptor, f"{policy.value:{_WIDTH - 1}}\n".encode(), 0)
+
+
+def _lock_alone(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
