@@ -6,7 +6,7 @@ Every wrapped process imports this as it starts, so each name is imported when i
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tokensan.kernels.guard.interface import Rows, Sampled
-    from tokensan.probes.attaching.errors import InvalidTokenError
+    from tokensan.probes.errors import InvalidTokenError
     from tokensan.probes.attaching.patching import Probe, announce, attach, coverage
     from tokensan.probes.guard.ledger import Ledger
     from tokensan.probes.guard.reporter import add_listener, remove_listener
@@ -41,7 +41,7 @@ __all__ = [
 
 _HOMES = {
     "kernels.guard.interface": ("Rows", "Sampled"),
-    "probes.attaching.errors": ("InvalidTokenError",),
+    "probes.errors": ("InvalidTokenError",),
     "probes.guard.session": ("the_guard",),
     "probes.pytorch.hooks": ("Checked", "check_ids"),
     "probes.guard.ledger": ("Ledger",),

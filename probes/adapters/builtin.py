@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokensan.kernels.guard.board import PLACEHOLDER
 from tokensan.kernels.guard.interface import Rows, Sampled
-from tokensan.probes.attaching.errors import DeliberateStop, contained
+from tokensan.probes.errors import DeliberateStop, contained
 from tokensan.probes.attaching.patching import Coverage, announce
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.probes.guard.session import the_guard

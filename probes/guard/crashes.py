@@ -4,7 +4,7 @@ import re
 import traceback
 from collections.abc import Iterable
 
-from tokensan.probes.attaching.errors import DeliberateStop
+from tokensan.probes.errors import DeliberateStop
 from tokensan.tracer.records import Action, Cause, Event, Severity
 from tokensan.tracer.write.writer import OWN_MODULES, STACK_DEPTH, emit
 

@@ -11,7 +11,7 @@ from tokensan.kernels.guard.board import Board
 from tokensan.kernels.guard.fallback import FallbackKernels
 from tokensan.kernels.guard.interface import GuardKernels
 from tokensan.kernels.guard.torch_kernels import TorchKernels
-from tokensan.probes.attaching.errors import report_own_error
+from tokensan.probes.errors import report_own_error
 from tokensan.probes.attaching.patching import Coverage, announce
 from tokensan.tracer.settings import settings
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokensan.probes.attaching.errors import InvalidTokenError, contained, stop_engine
+from tokensan.probes.errors import InvalidTokenError, contained, stop_engine
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.sites import Verdict
 from tokensan.tracer.policies import HARMLESS, Stake

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokensan.kernels.guard.board import STALE, Finding
-from tokensan.probes.attaching.errors import dispensable
-from tokensan.probes.guard.hop import Hop
+from tokensan.probes.errors import dispensable
+from tokensan.probes.guard.hop_records import Hop
 from tokensan.probes.guard.sites import Request, Site, Verdict
 from tokensan.tracer.records import Action, Cause, Event, Record, Severity
 from tokensan.tracer.settings import settings

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tokensan.kernels.guard.board import Finding
-from tokensan.probes.attaching.errors import report_own_error
+from tokensan.probes.errors import report_own_error
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.device import Device
 from tokensan.probes.guard.reporter import Reporter

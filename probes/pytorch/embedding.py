@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from tokensan.probes.attaching.errors import DeliberateStop
+from tokensan.probes.errors import DeliberateStop
 from tokensan.probes.attaching.patching import Coverage, announce
 from tokensan.probes.guard.session import the_guard
 from tokensan.probes.pytorch import graph_ops, lookups

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokensan.kernels.guard.torch_kernels import in_range
-from tokensan.probes.attaching.errors import DeliberateStop
+from tokensan.probes.errors import DeliberateStop
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.probes.guard.session import Guard, the_guard
 from tokensan.probes.guard.sites import Site

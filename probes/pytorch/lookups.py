@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tokensan.kernels.guard.torch_kernels import in_range
-from tokensan.probes.attaching.errors import DeliberateStop, report_own_error, stop_engine
+from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
 from tokensan.probes.guard.device import is_capturing
 from tokensan.probes.guard.ledger import error_for
 from tokensan.probes.guard.session import Guard, the_guard

@@ -15,7 +15,7 @@ from tests.support.engine import (
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.probes.adapters import builtin
-from tokensan.probes.attaching.errors import InvalidTokenError
+from tokensan.probes.errors import InvalidTokenError
 
 SHORT = BYSTANDER | {"max_tokens": 12}
 RECOVERED = "sample_recovered_tokens_return"

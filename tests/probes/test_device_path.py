@@ -13,7 +13,7 @@ from tests.support.bare_guard import INPUTS, TOKENS, BareGuard, V, configured
 from tokensan.kernels.guard import programs
 from tokensan.kernels.guard.interface import Rows
 from tokensan.kernels.guard.triton_kernels import TritonKernels
-from tokensan.probes.attaching.errors import EngineStopped
+from tokensan.probes.errors import EngineStopped
 from tokensan.probes.guard import audit, device
 from tokensan.probes.guard.ranks import relay
 from tokensan.tracer.policies import Policy

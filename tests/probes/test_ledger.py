@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
 from tokensan.kernels.guard.interface import Rows
 from tokensan.probes import Request, add_listener, remove_listener
-from tokensan.probes.attaching.errors import EngineStopped, InvalidTokenError
+from tokensan.probes.errors import EngineStopped, InvalidTokenError
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokensan.probes.attaching.errors import report_own_error
+from tokensan.probes.errors import report_own_error
 from tokensan.probes.guard.ranks import side_channel
 from tokensan.probes.guard.session import the_guard
 from tokensan.probes.guard.step import Step

@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from tokensan.kernels.guard.board import Finding, Health, window_start
-from tokensan.probes.attaching.errors import dispensable
+from tokensan.probes.errors import dispensable
 from tokensan.probes.guard.sites import Request, Site, Table, Verdict
 from tokensan.tracer.causes import Evidence, classify
 from tokensan.tracer.policies import HARMLESS, Stake, decide
