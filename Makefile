@@ -63,7 +63,7 @@ bench: $(READY)
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 GPU_MACHINE ?= x86_64
-GPU_PACKAGES := click hypothesis llguidance msgspec pydantic structlog
+GPU_PACKAGES := cachetools charset-normalizer click hypothesis llguidance msgspec psutil pydantic structlog xopen
 # DEVICE=cpu rehearses both targets on a host that has no GPU.
 DEVICE ?= cuda
 WHEELS = .whl/$(shell $(GPU_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')

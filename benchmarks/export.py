@@ -1,6 +1,6 @@
 """How soon spans arrive, what a bad collector adds to the exit, and what many spans take.
 
-python -m benchmarks.export [--records 1000000]
+python -m benchmarks.export [--records 57000]
 """
 
 import argparse
@@ -80,7 +80,7 @@ def stored(folder: str, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000, help="0 skips these")
+    parser.add_argument("--records", type=int, default=57_000, help="0 skips these")
     largest = parser.parse_args().records
     with tempfile.TemporaryDirectory() as folder:
         live(folder)

@@ -18,11 +18,9 @@ import psutil
 import torch
 
 from benchmarks.timing import interleave, paired, print_table, spread
-from tokensan.kernels.guard.interface import Rows, Sampled
-from tokensan.probes.guard.ledger import Ledger
-from tokensan.probes.guard.session import the_guard
-from tokensan.probes.guard.sites import Batch, Request, Site
-from tokensan.tracer.policies import Policy
+from tokensan.kernels.guard.interface import Rows
+from tokensan.probes import Session
+from tokensan.probes.guard.sites import Request, Site
 from tokensan.tracer.records import Event
 from tokensan.tracer.write.writer import flush
 
@@ -66,18 +64,17 @@ class EndlessRequests:
 
 def resident_megabytes(sampled_id: int) -> Iterator[str]:
     """At each mark of a run of steps, every one of a new request that samples `sampled_id`."""
-    guard, ledger, scheduler = the_guard(), Ledger(), EndlessRequests()
-    device = torch.device("cpu")
-    guard.adapt(device, max_requests=8, vocab_size=VOCAB, find_request=Request)
+    session = Session(
+        "cpu", max_requests=8, vocab_size=VOCAB, find_request=Request, scheduler=EndlessRequests()
+    )
     ids, rows, logits = torch.tensor([1, 2]), Rows(torch.tensor([2])), torch.zeros(1, VOCAB)
     for number in range(1, MARKS[-1] + 1):
-        step = guard.begin(number, Policy.DROP, device)
-        step.batch = Batch([f"request-{number}"])
-        step.check_inputs(INPUTS, ids, VOCAB, rows)
-        step.scan_logits(logits)
-        step.check_sampled(SAMPLED, torch.tensor([[sampled_id]]), VOCAB, Sampled())
-        ledger.before_delivery(guard.collect(step), scheduler)
-        ledger.after_delivery(scheduler)
+        with session.step([f"request-{number}"]) as step:
+            step.check_inputs(INPUTS, ids, VOCAB, rows)
+            step.scan_logits(logits)
+            step.check_sampled(SAMPLED, torch.tensor([sampled_id]), VOCAB)
+        with session.delivery():
+            pass
         if number in MARKS:
             yield f"{psutil.Process().memory_info().rss / 1e6:.1f}"
 

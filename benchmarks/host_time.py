@@ -51,7 +51,7 @@ class Stopwatch:
         self._stack: list[ProbedCall] = []
         self._repeating = False
 
-    def __call__(self, probe: Any, original: Function, positions: dict[str, int]) -> Function:
+    def __call__(self, probe: Any, patch: Any, original: Function) -> Function:
         def inner(*args: Any, **kwargs: Any) -> Any:
             start, call = time.perf_counter_ns(), self._stack[-1]
             if self._repeating:
@@ -64,7 +64,7 @@ class Stopwatch:
             return call.result
 
         inner.__wrapped__ = original  # type: ignore[attr-defined]
-        probed = self._wrap(probe, inner, positions)
+        probed = self._wrap(probe, patch, inner)
 
         def outer(*args: Any, **kwargs: Any) -> Any:
             def run() -> Any:

@@ -1,6 +1,6 @@
 """Time and peak memory of `tokensan explain` and `tokensan export` on large traces.
 
-    python benchmarks/reader.py [--records 1000000] [--shape chains]
+    python benchmarks/reader.py [--records 570000] [--shape chains]
 
 The baseline is a process that only passes each line of the same file to `json.loads`.
 """
@@ -136,7 +136,7 @@ def measure(*arguments: str, **variables: str) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000, help="of the larger traces")
+    parser.add_argument("--records", type=int, default=570_000, help="of the larger traces")
     parser.add_argument("--shape", choices=SHAPES, help="default: each in turn")
     options = parser.parse_args()
     print(f"{'trace':12}{'records':>10}  {'command':19}{'wall s':>7}{'ratio':>7}{'MB':>6}")

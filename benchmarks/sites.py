@@ -15,7 +15,7 @@ import torch
 from benchmarks.baselines import CHECKS, checked_embedding
 from benchmarks.timing import hardware, interleave, microseconds, paired, print_table, spread
 from tokensan.kernels.guard.interface import Rows
-from tokensan.probes.guard.session import the_guard
+from tokensan.probes import Session, Stamp
 from tokensan.probes.guard.sites import Site
 from tokensan.probes.guard.step import Step
 from tokensan.probes.pytorch import embedding
@@ -110,9 +110,8 @@ def main() -> None:
         ["Ids", "The call itself", *CHECKS, "tokensan", "tokensan / by hand"],
         embedding_rows(device),
     )
-    guard = the_guard()
-    guard.adapt(device, max_requests=MAX_REQUESTS, vocab_size=VOCAB, find_request=lambda _: None)
-    step = guard.begin(1, Policy.DROP, device)
+    session = Session(device, max_requests=MAX_REQUESTS, vocab_size=VOCAB)
+    step = session.step(stamp=Stamp(1, Policy.DROP))
     header = ["Ids", *CHECKS, "tokensan", "tokensan / `_assert_async`"]
     print_table("An adapter's id site, eager", header, id_site_rows(step, device, graph=False))
     if device.type == "cuda":

@@ -6,14 +6,11 @@ import sys
 import click
 
 from tokensan.cli.traces import Refusal, load_trace, note
-from tokensan.tracer.read.incidents import Trace
-from tokensan.tracer.report.json_report import write_json
+from tokensan.tracer.report.json_report import render_json
 from tokensan.tracer.report.markdown_report import render_markdown
 from tokensan.tracer.report.overview import Overview
 from tokensan.tracer.report.text_report import render_overview
 from tokensan.tracer.text import counted
-
-_BUFFER_BYTES = 1 << 16
 
 
 @click.command()
@@ -39,12 +36,13 @@ def explain(
         raise click.UsageError(
             "give a PATH: a trace file, a folder, a log, or - for standard input"
         )
-    trace = load_trace(paths or ("-",), Trace)
+    trace = load_trace(paths or ("-",))
     try:
         if as_json:
-            output = _BufferedOutput()
-            found = write_json(trace, output.write, request) > 0
-            output.flush()
+            incidents = [each for each in trace if request is None or each.concerns(request)]
+            found = not all(each.is_notice for each in incidents)
+            sys.stdout.buffer.writelines(render_json(incidents))
+            sys.stdout.buffer.flush()
             if request is None and (repeats := trace.history.repeated_faults.total()):
                 note(f"{counted(repeats, 'more fault record')} were counted and not written")
                 found = True
@@ -63,7 +61,7 @@ def explain(
 
 
 def _has_input() -> bool:
-    """A forgotten PATH in a CI job, whose input is empty, must not pass for a clean trace."""
+    """Return whether standard input holds anything: a forgotten PATH must not pass as clean."""
     peek = getattr(sys.stdin.buffer, "peek", None)
     return peek is None or bool(peek(1))
 
@@ -71,19 +69,3 @@ def _has_input() -> bool:
 def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
-class _BufferedOutput:
-    """Standard output may be unbuffered, and a large report is millions of small pieces."""
-
-    def __init__(self) -> None:
-        self._pending = bytearray()
-
-    def write(self, piece: bytes) -> None:
-        self._pending += piece
-        if len(self._pending) > _BUFFER_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        click.echo(bytes(self._pending), nl=False)
-        self._pending.clear()

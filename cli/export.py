@@ -1,11 +1,9 @@
 """`tokensan export`: sends a trace to a collector, or writes a file for Jaeger's upload page."""
 
 import contextlib
-import functools
 import itertools
 import os
 import signal
-import sqlite3
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +17,7 @@ from tokensan.exporters.outbox import BATCH_SIZE
 from tokensan.exporters.spans import Span
 from tokensan.exporters.stored import StoredSpans
 from tokensan.tracer.read.follow import Follower
-from tokensan.tracer.read.reader import TraceError
+from tokensan.tracer.read.schema import TraceError
 from tokensan.tracer.read.sources import STANDARD_INPUT, files_under
 from tokensan.tracer.text import counted, printable
 
@@ -81,10 +79,6 @@ def _collectors() -> list[Destination]:
     return targets
 
 
-def _load(paths: Iterable[str], limit: int) -> StoredSpans:
-    return load_trace(paths, functools.partial(StoredSpans, limit=limit))
-
-
 def _send(paths: Sequence[str], targets: Sequence[Destination], limit: int) -> None:
     from tokensan.exporters.collector import Collector
 
@@ -92,7 +86,7 @@ def _send(paths: Sequence[str], targets: Sequence[Destination], limit: int) -> N
         collectors = [Collector(target, console=sys.stdout) for target in targets]
     except ExportError as error:
         raise Refusal(str(error)) from None
-    stored, sent = _load(paths, limit), 0
+    stored, sent = StoredSpans(load_trace(paths), limit), 0
     try:
         for batch in _batches(iter(stored)):
             for collector in collectors:
@@ -123,7 +117,7 @@ def _write(paths: Sequence[str], output: str, limit: int) -> None:
     name = "standard output" if output == "-" else printable(output, 1000)
     if output != "-" and _is_among(output, paths):
         raise Refusal(f"{name} is part of the trace being read; choose another --output")
-    stored = _load(paths, limit)
+    stored = StoredSpans(load_trace(paths), limit)
     try:
         with open(1 if output == "-" else output, "wb", opener=_open_privately) as file:
             count = write_jaeger_file(stored, file)
@@ -131,8 +125,6 @@ def _write(paths: Sequence[str], output: str, limit: int) -> None:
         raise  # click ends quietly
     except OSError as error:
         raise Refusal(f"cannot write {name}: {error.strerror}") from None
-    except sqlite3.Error as error:
-        raise Refusal(f"cannot sort the spans ({error}); set TMPDIR to a roomy folder") from None
     note(f"wrote {counted(count, 'span')} to {name}: {stored.totals()}")
     _note_left_out(stored, limit)
     if count:

@@ -16,7 +16,7 @@ from tokensan.tracer.write.runs import run_variables, with_usable_folder
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 # What the probes import besides torch, Triton and the standard library. All run as pure Python.
-LENT_LIBRARIES = ("structlog", "typing_extensions")
+LENT_LIBRARIES = ("cachetools", "structlog", "typing_extensions")
 
 
 def _setting_flags(function: Callable[..., Any]) -> Callable[..., Any]:

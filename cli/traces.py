@@ -1,18 +1,15 @@
 """Reading a trace on behalf of a command."""
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
 import click
 
-from tokensan.tracer.read.entry import Batch
-from tokensan.tracer.read.reader import Tally, TraceError, read_batches
-
-Loaded = TypeVar("Loaded")
+from tokensan.tracer.read.incidents import Trace
+from tokensan.tracer.read.schema import TraceError
 
 
 class Refusal(click.ClickException):
-    """Exit status 1 is kept for "there is a fault"."""
+    """An error that exits with 2, since 1 means that there is a fault."""
 
     exit_code = 2
 
@@ -21,11 +18,13 @@ def note(message: str) -> None:
     click.echo(f"tokensan: {message}", err=True)
 
 
-def load_trace(paths: Iterable[str], into: Callable[[Iterable[Batch]], Loaded]) -> Loaded:
-    """`into` reads to the end, so a refusal comes before any output. Says what was skipped."""
+def load_trace(paths: Iterable[str]) -> Trace:
+    """Read a whole trace, and say what was skipped. A refusal comes before any output."""
+    from tokensan.tracer.read.reader import Tally, read_records  # `run` starts sooner without it
+
     tally = Tally()
     try:
-        trace = into(read_batches(paths, tally))
+        trace = Trace(read_records(paths, tally))
     except TraceError as error:
         raise Refusal(str(error)) from None
     for message in tally.notes():

@@ -4,18 +4,17 @@ A listener is any object with some of the methods of `Hooks`. It runs on the eng
 change the tensors and lists that it is handed, and stops the engine if it raises.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
-    from tokensan.engine.batch import Batch
-    from tokensan.engine.core import Engine
-    from tokensan.engine.scheduling.request import Request
-    from tokensan.engine.scheduling.scheduler import Scheduler
+from tokensan.engine.batch import Batch
+from tokensan.engine.scheduling.request import Request
+
+# Their modules import this one.
+Engine: TypeAlias = Any
+Scheduler: TypeAlias = Any
 
 _factories: list[Callable[[Engine], object]] = []
 

@@ -1,7 +1,6 @@
-"""Sends spans through the OpenTelemetry SDK's exporters.
+"""Records spans with the OpenTelemetry SDK's tracer, and sends them through its exporters.
 
-No tracer provider is involved: the global one is vLLM's, and with none there is no sampler to
-discard an incident.
+The tracer provider is our own: the global one is vLLM's, whose sampler could discard an incident.
 """
 
 import functools
@@ -14,10 +13,25 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, TextIO
 
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter, SpanExportResult
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import (
+    ConsoleSpanExporter,
+    SimpleSpanProcessor,
+    SpanExporter,
+    SpanExportResult,
+)
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.trace import (
+    NonRecordingSpan,
+    SpanContext,
+    StatusCode,
+    TraceFlags,
+    Tracer,
+    set_span_in_context,
+)
 
 from tokensan.exporters.destinations import Destination, ExportError, otlp_value, without_secrets
 from tokensan.exporters.resources import resource_of
@@ -26,13 +40,12 @@ from tokensan.exporters.spans import Span
 if TYPE_CHECKING:
     import requests
 
-_SCOPE = InstrumentationScope("tokensan", metadata.version("tokensan"))
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _RETRYING = re.compile(r", retrying in [\d.]+s")
 
 
 class _Complaints(logging.Handler):
-    """The SDK logs every retry. Its first words on a batch go into our one message instead."""
+    """Keeps the SDK's first complaint about a batch for our one message. It logs every retry."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -45,11 +58,47 @@ class _Complaints(logging.Handler):
 _complaints = _Complaints()
 
 
+class Recorder(IdGenerator):
+    """Has the SDK's tracer record our spans, with the ids that were derived from their records."""
+
+    def __init__(self) -> None:
+        self._finished = InMemorySpanExporter()  # type: ignore[no-untyped-call,unused-ignore]
+        self._tracer = functools.lru_cache(maxsize=256)(self._new_tracer)
+
+    def record(self, spans: Sequence[Span]) -> Sequence[ReadableSpan]:
+        self._finished.clear()
+        for span in spans:
+            self._span, context = span, Context()
+            if span.parent_id is not None:
+                parent = SpanContext(span.trace_id, span.parent_id, False, _SAMPLED)
+                context = set_span_in_context(NonRecordingSpan(parent), context)
+            started = self._tracer(span.run_id).start_span(
+                span.name, context, attributes=span.tags, start_time=span.start * 1000
+            )
+            if span.error is not None:
+                started.set_status(StatusCode.ERROR, span.error)
+            started.end((span.start + span.duration) * 1000)
+        return self._finished.get_finished_spans()
+
+    def generate_trace_id(self) -> int:
+        return self._span.trace_id
+
+    def generate_span_id(self) -> int:
+        return self._span.span_id
+
+    def _new_tracer(self, run_id: str | None) -> Tracer:
+        resource = resource_of(run_id)
+        provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self)
+        provider.add_span_processor(SimpleSpanProcessor(self._finished))
+        return provider.get_tracer("tokensan", metadata.version("tokensan"))
+
+
 class Collector:
     """One destination. Its methods raise `ExportError`, and block for the exporter's timeout."""
 
     def __init__(self, destination: Destination, console: TextIO = sys.stderr) -> None:
         self._destination = destination
+        self._recorder = Recorder()
         logging.getLogger("opentelemetry.exporter").addHandler(_complaints)
         try:
             self._exporter = _exporter(destination.kind, console)
@@ -59,7 +108,7 @@ class Collector:
     def send(self, spans: Sequence[Span]) -> None:
         _complaints.by_thread.pop(threading.get_ident(), None)
         try:
-            result = self._exporter.export([*map(as_sdk_span, spans)])
+            result = self._exporter.export(self._recorder.record(spans))
         except Exception as error:
             raise self._error(f"{type(error).__name__}: {error}") from None
         if result is not SpanExportResult.SUCCESS:
@@ -86,7 +135,7 @@ def _exporter(kind: str, console: TextIO) -> SpanExporter:
 
 
 def _session_for_certificate() -> "requests.Session | None":
-    """Left alone, requests lets `REQUESTS_CA_BUNDLE` override the collector's own certificate."""
+    """Return a session in which `REQUESTS_CA_BUNDLE` cannot override the OTLP certificate."""
     certificate = otlp_value(os.environ, "CERTIFICATE")
     if not certificate:
         return None
@@ -95,20 +144,3 @@ def _session_for_certificate() -> "requests.Session | None":
     session = requests.Session()
     session.request = functools.partial(session.request, verify=certificate)  # type: ignore[method-assign]
     return session
-
-
-def as_sdk_span(span: Span) -> ReadableSpan:
-    def context(span_id: int) -> SpanContext:
-        return SpanContext(span.trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
-
-    return ReadableSpan(
-        name=span.name,
-        context=context(span.span_id),
-        parent=None if span.parent_id is None else context(span.parent_id),
-        resource=resource_of(span.run_id),
-        attributes=span.tags,
-        status=Status() if span.error is None else Status(StatusCode.ERROR, span.error),
-        start_time=span.start * 1000,
-        end_time=(span.start + span.duration) * 1000,
-        instrumentation_scope=_SCOPE,
-    )

@@ -1,11 +1,6 @@
 """Writes spans in the JSON that Jaeger's upload page opens."""
 
-import contextlib
-import functools
-import itertools
-import operator
-import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from tokensan.exporters.resources import resource_of
@@ -15,55 +10,24 @@ from tokensan.tracer import codec
 _TYPES = {bool: "bool", int: "int64", float: "float64"}
 _EXACT_IN_JAVASCRIPT = 2**53  # the page would round a larger garbage id
 
-_Row = tuple[str, int, bytes]  # a span's trace id, the number of its run, and its JSON
-
 
 def write_jaeger_file(spans: Iterable[Span], file: BinaryIO) -> int:
-    """Returns how many spans there were. An incident's must come together, the root first.
-
-    Raises OSError or `sqlite3.Error` if a disk is full.
-    """
-    run_ids: list[str | None] = []
-    total = 0
+    """Write one entry for each trace, and return how many spans there were."""
+    traces: dict[int, list[Span]] = {}
+    for span in spans:
+        traces.setdefault(span.trace_id, []).append(span)
     file.write(b'{"data":[')
-    for trace_id, rows in itertools.groupby(_by_trace(spans, run_ids), operator.itemgetter(0)):
-        file.write(b'%s\n{"traceID":"%s","spans":[' % (b"," * bool(total), trace_id.encode()))
-        used: set[int] = set()
-        for _, run, encoded in rows:
-            file.write(b"," + encoded if used else encoded)
-            used.add(run)
-            total += 1
-        processes = [b'"p%d":%s' % (run, _process(run_ids[run])) for run in sorted(used)]
-        file.write(b'],"processes":{%s}}' % b",".join(processes))
+    for number, (trace_id, members) in enumerate(traces.items()):
+        run_ids = dict.fromkeys(span.run_id for span in members)
+        processes = {run_id: f"p{index}" for index, run_id in enumerate(run_ids)}
+        entry = {
+            "traceID": f"{trace_id:032x}",
+            "spans": [_span(span, f"{trace_id:032x}", processes[span.run_id]) for span in members],
+            "processes": {name: _process(run_id) for run_id, name in processes.items()},
+        }
+        file.write((b",\n" if number else b"\n") + codec.encode(entry))
     file.write(b"\n]}\n")
-    return total
-
-
-def _by_trace(spans: Iterable[Span], run_ids: list[str | None]) -> Iterator[_Row]:
-    """Incidents that join one caller's trace must share an entry, however far apart they come.
-
-    So those wait in a temporary database, and come last. Adds each new run to `run_ids`.
-    """
-    runs: dict[str | None, int] = {}
-
-    def row(span: Span) -> _Row:
-        trace_id, run = f"{span.trace_id:032x}", runs.setdefault(span.run_id, len(runs))
-        if run == len(run_ids):
-            run_ids.append(span.run_id)
-        return trace_id, run, codec.encode(_span(span, trace_id, f"p{run}"))
-
-    with contextlib.closing(sqlite3.connect("")) as database:
-        database.execute("pragma page_size = 32768")  # a span is about two kilobytes
-        database.execute("create table spans (trace, run, json)")
-        for _, together in itertools.groupby(spans, operator.attrgetter("trace_id")):
-            root = next(together)
-            rows = map(row, itertools.chain([root], together))  # noqa: B031
-            if root.parent_id is None:
-                yield from rows
-            else:
-                database.executemany("insert into spans values (?, ?, ?)", rows)
-        database.execute("create index by_trace on spans (trace)")
-        yield from database.execute("select * from spans order by trace, rowid")
+    return sum(map(len, traces.values()))
 
 
 def _span(span: Span, trace_id: str, process_id: str) -> dict[str, object]:
@@ -88,18 +52,14 @@ def _span(span: Span, trace_id: str, process_id: str) -> dict[str, object]:
     }
 
 
-@functools.lru_cache(maxsize=256)
-def _process(run_id: str | None) -> bytes:
+def _process(run_id: str | None) -> dict[str, object]:
     attributes = dict(resource_of(run_id).attributes)
     service = attributes.pop("service.name")
-    return codec.encode({"serviceName": service, "tags": _tags(attributes.items())})
+    return {"serviceName": service, "tags": _tags(attributes.items())}
 
 
 def _tags(tags: Iterable[tuple[str, Any]]) -> list[dict[str, object]]:
-    return [
-        {"key": key, "type": "string", "value": value} if type(value) is str else _tag(key, value)
-        for key, value in tags
-    ]
+    return [_tag(key, value) for key, value in tags]
 
 
 def _tag(key: str, value: Any) -> dict[str, object]:

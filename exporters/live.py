@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from tokensan.exporters.destinations import Destination, ExportError, destinations
 from tokensan.exporters.outbox import CAPACITY, Outbox
 from tokensan.exporters.spans import Span, SpanBuilder
-from tokensan.tracer.read.incidents import Incident, IncidentTracker
+from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.records import Record
 from tokensan.tracer.settings import Settings
 from tokensan.tracer.write.writer import warn_once
@@ -46,7 +47,7 @@ class LiveSpans:
 
     def _send(self, incidents: list[Incident]) -> None:
         for incident in incidents:
-            self._put(self._builder.of_incident(incident, incident.hops, self._tracker.history))
+            self._put(self._builder.of_incident(incident, self._tracker.history))
 
     def _put(self, spans: Iterable[Span]) -> None:
         if spans := list(spans):

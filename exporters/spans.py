@@ -7,9 +7,10 @@ supervisor, a sidecar and a later `tokensan export` all build the same trace.
 import hashlib
 import itertools
 import re
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.history import History
@@ -58,12 +59,10 @@ class SpanBuilder:
     """Remembers what it has built, since a live incident may arrive in parts."""
 
     def __init__(self) -> None:
-        self._built: OrderedDict[int, int] = OrderedDict()  # root span id to trace id
+        self._built: LRUCache[int, int] = LRUCache(_REMEMBERED)  # root span id to trace id
 
-    def of_incident(
-        self, incident: Incident, hops: Iterable[Record], history: History
-    ) -> Iterator[Span]:
-        """The root, unless an earlier part brought it, and a span for each hop."""
+    def of_incident(self, incident: Incident, history: History) -> Iterator[Span]:
+        """Yield the root, unless an earlier part brought it, and a span for each hop."""
         if incident.is_notice:
             return
         first, name = incident.first, _name_of(incident.first)
@@ -76,20 +75,20 @@ class SpanBuilder:
         trace_id = self._built.get(root_id)
         if trace_id is None:
             trace_id, parent_id = _caller(incident.request) or (_digest(16, name), None)
-            self._remember(root_id, trace_id)
+            self._built[root_id] = trace_id
             start, duration = _extent(incident)
             title = f"incident {printable(incident.cause)}"
             tags = shared | _root_tags(incident)
             error = printable(what_happened(incident), MAX_TAG_LENGTH)
             yield Span(title, trace_id, root_id, parent_id, start, duration, tags, error, run_id)
-        for hop in hops:
+        for hop in incident.hops:
             span_id = _digest(8, (root_id, hop.get("model_role"), *map(hop.get, _WHICH_RECORD)))
             tags = shared | _tags(hop.items())
             title, error = printable(hop["event"]), _fault(hop)
             yield Span(title, trace_id, span_id, root_id, _start(hop), 1, tags, error, run_id)
 
     def of_run(self, record: Record) -> Iterator[Span]:
-        """A trace of one span. Ranks that attach the same probes share theirs."""
+        """Yield the span of a run's event. Ranks that attach the same probes share theirs."""
         event = record["event"]
         if event not in RUN_EVENTS:
             return
@@ -97,22 +96,18 @@ class SpanBuilder:
         trace_id, span_id = _digest(16, name), _digest(8, name)
         if span_id in self._built:
             return
-        self._remember(span_id, trace_id)
+        self._built[span_id] = trace_id
         tags = _tags(record.items()) | _tags([("model", record.get("model"))], "gen_ai.request.")
         error, run_id = _trouble(record), record.get("run_id")
         yield Span(str(event), trace_id, span_id, None, _start(record), 1, tags, error, run_id)
 
-    def _remember(self, span_id: int, trace_id: int) -> None:
-        self._built[span_id] = trace_id
-        if len(self._built) > _REMEMBERED:
-            self._built.popitem(last=False)
-
 
 def _name_of(record: Record) -> list[object]:
-    """What all the records of an incident agree on, on any host."""
+    """Return what all the records of an incident agree on, on any host."""
     for field in ("engine_request_id", "request_id", "call_id"):
         if record.get(field) is not None:
-            return [record.get("run_id"), field == "call_id", record[field]]
+            reuse = [record["id_reuse"]] if record.get("id_reuse") else []
+            return [record.get("run_id"), field == "call_id", record[field], *reuse]
     return [*map(record.get, _WHICH_RECORD)]
 
 
@@ -122,7 +117,7 @@ def _digest(size: int, parts: object) -> int:
 
 
 def _caller(request: Record | None) -> tuple[int, int] | None:
-    """The trace and span of the request's `traceparent` header, whether sampled or not."""
+    """Return the trace and span of the request's `traceparent` header, whether sampled or not."""
     match = _TRACEPARENT.fullmatch(((request or {}).get("traceparent") or "").strip())
     if match is None:
         return None
@@ -135,7 +130,7 @@ def _start(record: Record) -> int:
 
 
 def _extent(incident: Incident) -> tuple[int, int]:
-    """From the first hop to the last. The request's end may come minutes after the root is sent."""
+    """Return the start and length of the hops. The request may end long after the root is sent."""
     times = [*map(_start, incident.hops or [incident.first])]
     return min(times), max(times) - min(times) + 1
 
@@ -175,7 +170,7 @@ def _trouble(record: Record) -> str | None:
 
 
 def _tags(fields: Iterable[tuple[str, Any]], prefix: str = "tokensan.") -> Tags:
-    """Only scalars, which every backend can search and none renders as anything but text."""
+    """Return fields as scalar tags, which every backend can search and shows as plain text."""
     tags: Tags = {}
     for name, value in fields:
         if value is None or name in _NOT_TAGS:

@@ -1,53 +1,104 @@
-"""The guard and its probes. The names in `__all__` are the hook API; the modules are private.
+"""The guard and its probes. The names in `__all__` are public; the modules are private.
 
 Every wrapped process imports this as it starts, so each name is imported when it is first used.
 """
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from tokensan.kernels.guard.board import PLACEHOLDER
     from tokensan.kernels.guard.interface import Rows, Sampled
-    from tokensan.probes.errors import InvalidTokenError
-    from tokensan.probes.attaching.patching import Probe, announce, attach, coverage
-    from tokensan.probes.guard.ledger import Ledger
+    from tokensan.probes.adapter import Adapter
+    from tokensan.probes.attaching.patching import (
+        Call,
+        Coverage,
+        Probe,
+        announce,
+        attach,
+        coverage,
+        detach,
+    )
+    from tokensan.probes.errors import InvalidTokenError, contained
+    from tokensan.probes.guard.audit import Stage
+    from tokensan.probes.guard.ledger import STOP_REASON_PREFIX, Ledger, Scheduler
     from tokensan.probes.guard.reporter import add_listener, remove_listener
-    from tokensan.probes.guard.session import the_guard
-    from tokensan.probes.guard.sites import Batch, Request, Site
+    from tokensan.probes.guard.session import Session
+    from tokensan.probes.guard.sites import Batch, Index, Request, Role, Site, Stamp, Verdict
+    from tokensan.probes.guard.step import Step, current_step
+    from tokensan.probes.pytorch.compile_cache import CACHE_TAG
     from tokensan.probes.pytorch.hooks import Checked, check_ids
+    from tokensan.probes.pytorch.layers import guard_lookup
+    from tokensan.probes.pytorch.tables import index_of
+    from tokensan.probes.shared_guard import the_guard
     from tokensan.tracer.policies import Policy
     from tokensan.tracer.records import Event
     from tokensan.tracer.write.switch import current_policy
 
 __all__ = [
+    "CACHE_TAG",
+    "PLACEHOLDER",
+    "STOP_REASON_PREFIX",
+    "Adapter",
     "Batch",
+    "Call",
     "Checked",
+    "Coverage",
     "Event",
+    "Index",
     "InvalidTokenError",
     "Ledger",
     "Policy",
     "Probe",
     "Request",
+    "Role",
     "Rows",
     "Sampled",
+    "Scheduler",
+    "Session",
     "Site",
+    "Stage",
+    "Stamp",
+    "Step",
+    "Verdict",
     "add_listener",
     "announce",
     "attach",
     "check_ids",
+    "contained",
     "coverage",
     "current_policy",
+    "current_step",
+    "detach",
+    "guard_lookup",
+    "index_of",
     "remove_listener",
     "the_guard",
 ]
 
 _HOMES = {
+    "kernels.guard.board": ("PLACEHOLDER",),
     "kernels.guard.interface": ("Rows", "Sampled"),
-    "probes.errors": ("InvalidTokenError",),
-    "probes.guard.session": ("the_guard",),
-    "probes.pytorch.hooks": ("Checked", "check_ids"),
-    "probes.guard.ledger": ("Ledger",),
-    "probes.attaching.patching": ("Probe", "announce", "attach", "coverage"),
+    "probes.adapter": ("Adapter",),
+    "probes.attaching.patching": (
+        "Call",
+        "Coverage",
+        "Probe",
+        "announce",
+        "attach",
+        "coverage",
+        "detach",
+    ),
+    "probes.errors": ("InvalidTokenError", "contained"),
+    "probes.guard.audit": ("Stage",),
+    "probes.guard.ledger": ("STOP_REASON_PREFIX", "Ledger", "Scheduler"),
     "probes.guard.reporter": ("add_listener", "remove_listener"),
-    "probes.guard.sites": ("Batch", "Request", "Site"),
+    "probes.guard.session": ("Session",),
+    "probes.guard.sites": ("Batch", "Index", "Request", "Role", "Site", "Stamp", "Verdict"),
+    "probes.guard.step": ("Step", "current_step"),
+    "probes.pytorch.compile_cache": ("CACHE_TAG",),
+    "probes.pytorch.hooks": ("Checked", "check_ids"),
+    "probes.pytorch.layers": ("guard_lookup",),
+    "probes.pytorch.tables": ("index_of",),
+    "probes.shared_guard": ("the_guard",),
     "tracer.policies": ("Policy",),
     "tracer.records": ("Event",),
     "tracer.write.switch": ("current_policy",),

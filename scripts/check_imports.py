@@ -1,12 +1,17 @@
-"""Checks which package may import which. Imports inside functions count, and so do literal names
-given to `import_module` or `__import__`. Usage: check_imports.py [ROOT]
+"""Checks the source's shape: who may import what, import cycles, and the size of folders.
+
+Imports inside functions count, and so do literal names given to `import_module` or `__import__`.
+Usage: check_imports.py [ROOT]
 """
 
 import ast
+import graphlib
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+MAX_FILES_IN_A_FOLDER = 13  # without `__init__.py`
 MAY_IMPORT = {
     "tracer": set(),
     "kernels": set(),
@@ -36,10 +41,9 @@ def imports(source: str) -> Iterator[tuple[int, str]]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from ((node.lineno, alias.name) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module == "tokensan":
-            yield from ((node.lineno, f"tokensan.{alias.name}") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.lineno, "." * node.level + (node.module or "")
+            module = "." * node.level + (node.module or "")
+            yield from ((node.lineno, f"{module}.{alias.name}") for alias in node.names)
         elif isinstance(node, ast.Call) and node.args:
             function = getattr(node.func, "attr", getattr(node.func, "id", None))
             name = getattr(node.args[0], "value", None)
@@ -61,15 +65,56 @@ def objection(file: str, imported: str) -> str | None:
     return reason if top in names else None
 
 
+def public_names(root: Path) -> set[str]:
+    path = root / "probes/__init__.py"
+    for node in ast.parse(path.read_text(encoding="utf-8") if path.exists() else "").body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return {f"tokensan.probes.{name}" for name in ast.literal_eval(node.value)}
+    return set()
+
+
+def is_private_to(file: str, imported: str, public: set[str]) -> bool:
+    """Return whether `file` is an adapter's, and `imported` is neither public nor its own."""
+    if not (file.startswith("probes/adapters/") and imported.startswith("tokensan.")):
+        return False
+    own = "tokensan." + ".".join(file.removesuffix(".py").split("/")[:3])
+    return imported not in public and not f"{imported}.".startswith(f"{own}.")
+
+
+def cycle(imported_by_file: dict[str, list[str]]) -> list[str]:
+    names = {
+        "tokensan." + file.removesuffix(".py").removesuffix("/__init__").replace("/", "."): file
+        for file in imported_by_file
+    }
+    graph = {
+        file: {names.get(each) or names.get(each.rpartition(".")[0]) for each in imported} - {file}
+        for file, imported in imported_by_file.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return []
+
+
 def violations(root: Path) -> Iterator[str]:
     if (root / "kernels/__init__.py").exists():
         yield "kernels/__init__.py: in the checkout it would shadow Hugging Face's `kernels`"
-    for package in MAY_IMPORT:
-        for path in sorted((root / package).rglob("*.py")):
-            file = path.relative_to(root).as_posix()
-            for line, imported in imports(path.read_text(encoding="utf-8")):
-                if reason := objection(file, imported):
-                    yield f"{file}:{line}: imports {imported}: {reason}"
+    public, imported_by_file, folders = public_names(root), {}, Counter()
+    for path in sorted(path for package in MAY_IMPORT for path in (root / package).rglob("*.py")):
+        file, found = path.relative_to(root).as_posix(), [*imports(path.read_text("utf-8"))]
+        imported_by_file[file] = [imported for _, imported in found]
+        folders[file.rpartition("/")[0]] += path.name != "__init__.py"
+        for line, imported in found:
+            if reason := objection(file, imported):
+                yield f"{file}:{line}: imports {imported}: {reason}"
+            elif is_private_to(file, imported, public):
+                yield f"{file}:{line}: imports {imported}: an adapter uses only public names"
+    if files := cycle(imported_by_file):
+        yield f"{files[0]}: an import cycle: {' -> '.join(files)}"
+    for folder, count in folders.items():
+        if count > MAX_FILES_IN_A_FOLDER:
+            yield f"{folder}: {count} source files; split the folder by job"
 
 
 if __name__ == "__main__":

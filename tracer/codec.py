@@ -17,7 +17,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def decode(text: str | bytes) -> Any:
-    """Raises ValueError or RecursionError."""
+    """Decode one JSON value. Raises ValueError or RecursionError."""
     try:
         return _decode(text)
     except (msgspec.DecodeError, UnicodeError):  # it refuses half a surrogate pair
@@ -25,7 +25,7 @@ def decode(text: str | bytes) -> Any:
 
 
 def encode(value: object) -> bytes:
-    """Printable ASCII only, so that no string in `value` can act on a terminal."""
+    """Encode as printable ASCII, so that no string in `value` can act on a terminal."""
     try:
         encoded = _encode(value)
         if encoded.isascii() and 0x7F not in encoded:
@@ -33,11 +33,3 @@ def encode(value: object) -> bytes:
     except (UnicodeError, OverflowError, TypeError):
         pass
     return json.dumps(value, separators=(",", ":"), default=str).encode()
-
-
-def compact(encoded: bytes) -> bytes:
-    """Without spaces between the tokens, as from `encode`, and with no decoding."""
-    try:
-        return msgspec.json.format(encoded, indent=-1)
-    except msgspec.DecodeError:
-        return encode(decode(encoded))

@@ -29,7 +29,7 @@ class Stake(Enum):
 HARMLESS = (Stake.DRAFT, Stake.PENALTY)
 
 
-def decide(policy: Policy, stake: Stake) -> Action:
+def action_for(policy: Policy, stake: Stake) -> Action:
     if policy is Policy.TRACE:
         return Action.OBSERVED
     if policy is Policy.ASSERT or stake is Stake.CALL_POSITION:

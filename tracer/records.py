@@ -87,6 +87,17 @@ class Event(Name):
     RUN_END = "run_end"  # exit_status
 
 
+# The field in which a hop shows the ids around the bad one, where that is not `input_ids`.
+IDS_FIELD: dict[str, str] = {
+    Event.RECOVERED: "recovered_token_ids",
+    Event.SAMPLER_OUTPUT: "sampled_token_ids",
+    Event.STEP_OUTPUT: "sampled_token_ids",
+    Event.NEXT_TOKEN: "next_token_ids",
+    Event.ROTATION: "input_ids_after",
+    Event.DRAFT_OUTPUT: "draft_token_ids",
+    Event.ASYNC_OUTPUT: "sampled_token_ids",
+    Event.ASYNC_DRAFTS: "draft_token_ids",
+}
 ABOUT_A_REQUEST = frozenset({Event.REQUEST, Event.OUTCOME})
 ABOUT_THE_RUN = frozenset(
     {
@@ -143,3 +154,9 @@ class Outcome(Name):
     PAST_END = "past_end"  # the request had already ended: the incident is only a notice
     ENGINE_STOPPED = "engine_stopped"
     UNKNOWN = "unknown"
+
+
+def is_hop(record: Record) -> bool:
+    event = record["event"]
+    about_more = event in ABOUT_A_REQUEST or event in ABOUT_THE_RUN
+    return record["severity"] == Severity.FAULT and not about_more

@@ -13,7 +13,6 @@ from tokensan.cli.extras import require_engine
 from tokensan.cli.traces import load_trace
 from tokensan.engine.config import DEFECTS
 from tokensan.engine.errors import ConfigError
-from tokensan.tracer.read.incidents import Trace
 from tokensan.tracer.records import TRACE_FILE_NAME
 from tokensan.tracer.report.text_report import render_incident
 
@@ -66,7 +65,7 @@ def demo(
     click.echo(f"\n{_table(scenarios)}")
     reported = [each for each in scenarios if each.policy in ("trace", "drop")]
     for scenario in reported or [each for each in scenarios if each.policy]:
-        for incident in load_trace([str(scenario.folder / TRACE_FILE_NAME)], Trace):
+        for incident in load_trace([str(scenario.folder / TRACE_FILE_NAME)]):
             if not incident.is_notice:
                 click.secho(f"\n{scenario.defect}, policy {scenario.policy}:", bold=True)
                 click.echo(render_incident(incident, color=sys.stdout.isatty()).rstrip())

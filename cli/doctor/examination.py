@@ -12,10 +12,12 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokensan.probes.activation import third_party_adapters
+from tokensan.probes.attaching import patching
+from tokensan.probes.attaching.patching import Probe
 from tokensan.probes.attaching.targets import TARGETS
 from tokensan.tracer.settings import Settings, settings
 
@@ -35,13 +37,19 @@ def examine(config: Settings) -> Iterator[Section]:
     yield "Versions", [Line("python", platform.python_version()), *_versions()]
     switches = [Line(name, str(getattr(config, name))) for name in ("policy", "backend", "logits")]
     yield "Settings", [*switches, _trace_folder(config)]
-    targets = [*TARGETS.items(), *third_party_adapters()]
+    third_party = dict.fromkeys(third_party_adapters())
     with _aside(config):
-        errors = {target: _attach(target, adapter) for target, adapter in targets}
-    others = {name: error for name, error in errors.items() if not name.startswith("vllm.")}
-    yield "Probes", [_probe_line(name, error) for name, error in others.items()]
+        results = {target: _attach(target, name) for target, name in TARGETS.items()}
+        theirs = [(target, _attach(target, name)) for target, name in third_party]
+        for probe in list(patching.offered):  # an adapter attaches to these as they are imported
+            with contextlib.suppress(Exception):
+                importlib.import_module(probe.module)
+    ours = [
+        (target, result) for target, result in results.items() if not target.startswith("vllm.")
+    ]
+    yield "Probes", [_probe_line(target, *result) for target, result in (*ours, *theirs)]
     if _is_installed("vllm"):
-        yield from _vllm(errors)
+        yield from _vllm({target: error for target, (error, _) in results.items()})
 
 
 def _versions() -> Iterator[Line]:
@@ -68,7 +76,7 @@ def _trace_folder(config: Settings) -> Line:
 
 @contextlib.contextmanager
 def _aside(config: Settings) -> Iterator[None]:
-    """Attaching writes records and greetings, and importing vLLM logs: none belong to a run."""
+    """Discard the records and the output that attaching and importing vLLM produce."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
@@ -80,13 +88,16 @@ def _aside(config: Settings) -> Iterator[None]:
         yield
 
 
-def _attach(target: str, adapter: str) -> Exception | None:
+def _attach(target: str, name: str) -> tuple[Exception | None, list[Probe]]:
+    """Attach an adapter. Returns its error, if any, and the probes that it brought."""
+    known = len(patching.offered)
     try:
         module = importlib.import_module(target)
-        pkgutil.resolve_name(adapter)(module)
+        adapter = pkgutil.resolve_name(name)
+        adapter(module)
     except Exception as error:
-        return error
-    return None
+        return error, []
+    return None, list(getattr(adapter, "probes", None) or list(patching.offered)[known:])
 
 
 def _is_absent(target: str, error: Exception | None) -> bool:
@@ -97,7 +108,10 @@ def _is_installed(package: str) -> bool:
     return package in sys.modules or importlib.util.find_spec(package) is not None
 
 
-def _probe_line(target: str, error: Exception | None) -> Line:
+def _probe_line(target: str, error: Exception | None, probes: Sequence[Probe] = ()) -> Line:
+    if missing := patching.coverage(probes).missing:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in missing.items())
+        return Line(target, f"does not attach: {reasons}", is_problem=True)
     if error is None:
         return Line(target, "attaches")
     if _is_absent(target, error):
@@ -108,28 +122,20 @@ def _probe_line(target: str, error: Exception | None) -> Line:
 def _vllm(errors: dict[str, Exception | None]) -> Iterator[Section]:
     from tokensan.probes.adapters.vllm import adapter
     from tokensan.probes.adapters.vllm.layers import embedding
-    from tokensan.probes.attaching import patching
-
-    def lines(attached: list[str], missing: dict[str, str]) -> list[Line]:
-        return [
-            *(Line(name, "attaches") for name in attached),
-            *(Line(name, f"does not attach: {why}", True) for name, why in missing.items()),
-        ]
 
     runners = []
-    for part, probes in adapter.PARTS.items():
-        home = probes[0].module
-        if part.endswith("runner"):
+    for part in (*adapter.PARTS, embedding.LAYERS):
+        home = part.probes[0].module
+        if part.name.endswith("runner"):
             if _is_absent(home, errors[home]):
                 continue
-            runners.append(part)
-        found = patching.coverage(probes)
-        note = "" if found.can_repair else " (would only observe)"
-        yield f"vLLM's {part}{note}", lines(found.attached, found.missing)
-
-    status = embedding.attached()
-    missing = {name: why for name, why in status.items() if why}
-    yield "vLLM's layers", lines([name for name in status if name not in missing], missing)
+            runners.append(part.name.removeprefix("vLLM's "))
+        found = part.coverage()
+        lines = [Line(name, "attaches") for name in found.attached]
+        lines += [
+            Line(name, f"does not attach: {why}", True) for name, why in found.missing.items()
+        ]
+        yield part.name + ("" if found.can_repair else " (would only observe)"), lines
 
     choice = " or the ".join(runners) + (", whichever vLLM starts" if len(runners) > 1 else "")
     chosen = f"the {choice}" if runners else "none: this vLLM has no known model runner"

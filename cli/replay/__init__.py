@@ -36,7 +36,7 @@ def replay(
         server = Server(url, api_key)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--url") from None
-    incident, recorded = _choose(load_trace([path], Trace), request)
+    incident, recorded = _choose(load_trace([path]), request)
     body, lost = bodies.rebuild(recorded)
     if lost:
         note(f"going without {printable(', '.join(lost))}, which a replay cannot send")

@@ -11,9 +11,9 @@ import signal
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+
+import psutil
 
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _FORWARDED = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -100,21 +100,14 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _descendants(excluded: set[int]) -> set[int]:
-    """The processes under this one, without those in `excluded` and theirs."""
+    """Return the processes under this one, without those in `excluded` and theirs."""
     try:
-        if os.readlink("/proc/self") != str(os.getpid()):
+        if sys.platform == "linux" and os.readlink("/proc/self") != str(os.getpid()):
             return set()  # another namespace's /proc, whose numbers mean other processes here
-    except OSError:
+        found = {child.pid for child in psutil.Process().children(recursive=True)}
+    except (OSError, psutil.Error):
         return set()
-    children = defaultdict(list)
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            after_name = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2]
-            children[int(after_name.split()[1])].append(int(pid))
-    found: set[int] = set()
-    parents = [os.getpid()]
-    while parents:
-        new = set(children[parents.pop()]) - excluded - found
-        found |= new
-        parents += new
-    return found
+    for pid in excluded & found:
+        with contextlib.suppress(psutil.Error):
+            found -= {child.pid for child in psutil.Process(pid).children(recursive=True)}
+    return found - excluded

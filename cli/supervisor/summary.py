@@ -7,7 +7,8 @@ import sys
 import time
 from collections import deque
 
-from tokensan.tracer.read.incidents import Incident, IncidentTracker
+from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record, Severity
 from tokensan.tracer.report.text_report import render_incident
 from tokensan.tracer.settings import Settings

@@ -1,8 +1,9 @@
 """Where the guard kernels leave their findings: fixed slots in host memory.
 
 There is one buffer for each step in flight, and in it one slot for each site and batch row, so no
-flood of faults can crowd out another request's. For a GPU the memory is pinned: kernels write to
-it directly, the host reads it with no copy, and it outlives a dead CUDA context.
+flood of faults can crowd out another request's. Pages of sites are added as they are needed, and
+never move. For a GPU the memory is pinned: kernels write to it directly, the host reads it with no
+copy, and it outlives a dead CUDA context.
 
 A writer fills a slot, then seals it by its first field, then sets the site's `dirty` flag. A reader
 clears the flag, then looks for sealed slots. So a read that comes too early finds the flag set
@@ -15,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-SITES = 32
+SITES = 32  # on each page of the board
+MAX_SITES = 32 * SITES
 WINDOW = 8
 PLACEHOLDER = -1
 STALE = -1
@@ -64,39 +66,47 @@ class Board:
     def __init__(self, buffers: int, rows: int, pinned: bool) -> None:
         self.buffers = buffers
         self.rows = rows
-        shape = (buffers, SITES, rows, SLOT)
-        # Normal tensors on the host, whatever mode and default device the caller is under.
-        with torch.inference_mode(False):
-            if pinned:
-                self.slots = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=True)
-            else:
-                self.slots = torch.from_numpy(np.zeros(shape, np.int64))  # pages come when touched
-            self.dirty = torch.zeros(shape[:2], dtype=torch.int8, device="cpu", pin_memory=pinned)
-            # The sites at which a lookup has run in a watched step, if only in a replayed graph.
-            self.looked_up = torch.zeros(SITES, dtype=torch.int8, device="cpu", pin_memory=pinned)
-        self._slots = self.slots.numpy()
-        self._dirty = self.dirty.numpy()
-        self._clean = self._dirty.tobytes()
+        self._pinned = pinned
+        self._flags = self._zeros((MAX_SITES // SITES, buffers, SITES), np.int8)
+        # The sites at which a lookup has run in a watched step, if only in a replayed graph.
+        self.looked_up = self._zeros((SITES,), np.int8)
+        self._pages: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._slots: list[np.ndarray] = []
+        self.place(0)
+
+    def place(self, site: int) -> tuple[torch.Tensor, torch.Tensor, int, int]:
+        """Return a site as the kernels take it: its page's slots and flags, rows, and its index."""
+        page, index = divmod(site, SITES)
+        while page >= len(self._pages):
+            slots = self._zeros((self.buffers, SITES, self.rows, SLOT), np.int64)
+            self._pages.append((slots, self._flags[len(self._pages)]))
+            self._slots.append(slots.numpy())
+            self._dirty = self._flags.numpy()[: len(self._pages)]
+            self._clean = bytes(self._dirty.size)
+        return (*self._pages[page], self.rows, index)
 
     def is_clean(self) -> bool:
-        """All that a clean step reads."""
+        """Return whether no finding waits. It is all that a clean step reads."""
         return self._dirty.tobytes() == self._clean
 
     def dirty_sites(self, buffer: int) -> list[int]:
-        return [int(site) for site in np.flatnonzero(self._dirty[buffer])]
+        return [int(site) for site in np.flatnonzero(self._dirty[:, buffer])]
 
     def put(self, buffer: int, site: int, finding: Finding) -> None:
-        """Write as a kernel does: the first finding of a slot stays."""
-        slot = self._slots[buffer, site, finding.row]
+        """Write a finding as a kernel does: a slot keeps its first."""
+        self.place(site)
+        page, index = divmod(site, SITES)
+        slot = self._slots[page][buffer, index, finding.row]
         if slot[0] == 0:
             slot[1 : HEADER + len(finding.window)] = (*finding[2:-1], *finding.window)
             slot[0] = finding.bad_ids
-            self._dirty[buffer, site] = 1
+            self._dirty[page, buffer, index] = 1
 
     def take(self, buffer: int, site: int) -> list[Finding]:
         """Read and free a site's sealed slots."""
-        self._dirty[buffer, site] = 0
-        slots = self._slots[buffer, site]
+        page, index = divmod(site, SITES)
+        self._dirty[page, buffer, index] = 0
+        slots = self._slots[page][buffer, index]
         findings = []
         for row in np.flatnonzero(slots[:, 0]).tolist():
             fields = slots[row].tolist()
@@ -112,6 +122,12 @@ class Board:
         sites: list[int] = np.flatnonzero(marks).tolist()
         marks[:] = 0
         return sites
+
+    def _zeros(self, shape: tuple[int, ...], dtype: type[np.integer]) -> torch.Tensor:
+        """Return a normal host tensor, whatever mode and default device the caller is under."""
+        with torch.inference_mode(False):
+            zeros = torch.from_numpy(np.zeros(shape, dtype))  # pages come when touched
+            return zeros.pin_memory() if self._pinned else zeros
 
 
 def window_start(column: int) -> int:

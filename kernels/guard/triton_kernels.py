@@ -1,5 +1,7 @@
 """The device path: one Triton launch a check, and no read of the device by the host."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ class TritonKernels:
             self._no_flags = torch.zeros(1, dtype=torch.bool, device=device), -1
         self._outgrown: list[Tensor] = []
         self._scanned = [0, 0]
-        self._findings = (board.slots, board.dirty, board.rows)
+        self._place = functools.cache(board.place)
         self.mode = (Repair.NONE, False, 0)  # repair, watched, buffer
 
     def begin(self, repair: Repair, buffer: int, watched: bool = False) -> None:
@@ -65,7 +67,7 @@ class TritonKernels:
                 ids, *geometry, bound, *ints(ends), *ints(exempt), *ints(logit_ends),
                 *ints(lengths), *ints(last_live), int(all_drafts), no_draft, int(repair),
                 -1 if layout_role is None else int(layout_role),
-                self._control, self._layout, *self._findings, site, BLOCK,
+                self._control, self._layout, *self._place(site), BLOCK,
             )  # fmt: skip
         return False
 
@@ -77,7 +79,7 @@ class TritonKernels:
         if count:
             programs.check_lookup[(lookup_programs(count, self.board.rows, owned),)](
                 ids, ids.stride(0), count, safe, bound, int(owned), self.board.looked_up,
-                self._control, self._layout, *self._findings, site, BLOCK,
+                self._control, self._layout, *self._place(site), BLOCK,
             )  # fmt: skip
         return safe, False
 
@@ -102,7 +104,7 @@ class TritonKernels:
                 *(self._no_flags if discarded is None else (discarded, discarded.stride(0))),
                 *ints(logit_ends), *ints(lengths),
                 self._health[0], self._scanned[0], self._health[1], self._scanned[1],
-                self._control, *self._findings, site, sampled_block(width),
+                self._control, *self._place(site), sampled_block(width),
             )  # fmt: skip
         self._scanned = [0, 0]
         return False

@@ -1,24 +1,30 @@
 """The adapter of the built-in engine: one site for each of its hook points."""
 
+import contextlib
 import functools
 from collections import deque
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tokensan.kernels.guard.board import PLACEHOLDER
-from tokensan.kernels.guard.interface import Rows, Sampled
-from tokensan.probes.errors import DeliberateStop, contained
-from tokensan.probes.attaching.patching import Coverage, announce
-from tokensan.probes.guard.ledger import Ledger
-from tokensan.probes.guard.session import the_guard
-from tokensan.probes.guard.sites import Batch, Request, Site, Verdict
-from tokensan.probes.guard.step import Step
-from tokensan.tracer.records import Event
-from tokensan.tracer.settings import settings
-from tokensan.tracer.write.switch import current_policy
+from tokensan.probes import (
+    PLACEHOLDER,
+    Adapter,
+    Batch,
+    Coverage,
+    Event,
+    Ledger,
+    Request,
+    Rows,
+    Sampled,
+    Site,
+    Stamp,
+    Step,
+    Verdict,
+    contained,
+    current_policy,
+)
 
 OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "Runner._update_async_output_token_ids")
 DRAFT_IDS = Site(Event.ASYNC_DRAFTS, "Runner._update_async_spec_token_ids", drafter=True)
@@ -36,48 +42,45 @@ _PROBES = (
 )
 _LINGER_STEPS = 4  # findings may be read some steps after their request has ended
 
+ADAPTER = Adapter("the built-in engine", [])  # the engine calls its hook points itself
+
 
 def attach(hooks: ModuleType) -> None:
-    def listener(engine: Any) -> object:
-        adapter = Adapter(engine)
-        points = (point for point in hooks.POINTS if hasattr(adapter, point))
+    def new_listener(engine: Any) -> object:
+        listener = Listener(engine)
+        points = (point for point in hooks.POINTS if hasattr(listener, point))
         return SimpleNamespace(
-            **{point: contained(point, getattr(adapter, point)) for point in points}
+            **{point: contained(point, getattr(listener, point)) for point in points}
         )
 
-    hooks.register(listener)
+    hooks.register(new_listener)
 
 
-class Adapter:
+class Listener:
     def __init__(self, engine: Any) -> None:
-        self._device, self._bound = engine.device, engine.vocab_size
+        self._bound: int = engine.vocab_size
         self._model: str = engine.config.name
-        self._guard, self._ledger = the_guard(), Ledger()
-        self._guard.adapt(
+        self._session = ADAPTER.session(
+            engine,
             engine.device,
+            found=Coverage([point.replace("_", " ") for point in _PROBES], {}, can_repair=True),
+            model=self._model,
             max_requests=engine.config.max_num_seqs,
             vocab_size=engine.vocab_size,
             find_request=self._find,
             max_sampled_width=engine.config.num_drafts + 1,
         )
+        self._ledger = Ledger()
         self._requests = engine.scheduler.requests
         self._steps: deque[tuple[Step, dict[str, Any]]] = deque(maxlen=_LINGER_STEPS)
-        self._step = self._guard.dummy
+        self._step = self._session.dummy
+        self._inside = contextlib.ExitStack()  # a step begins and ends at two hook points
         self._verdicts: list[Verdict] = []
-        unchecked = "logits are not checked (TOKENSAN_LOGITS is off)"
-        announce(
-            "the built-in engine",
-            Coverage([point.replace("_", " ") for point in _PROBES], {}, can_repair=True),
-            [] if settings().logits else [unchecked],
-            model=self._model,
-            versions={"torch": str(torch.__version__)},
-        )
 
     def step_begin(self, number: int, request_ids: list[str]) -> None:
-        self._guard.reporter.find_request = self._find
-        self._step = self._guard.begin(number, current_policy(), self._device)
-        self._step.batch = Batch(request_ids)
-        self._steps.append((self._step, {each: self._requests[each] for each in request_ids}))
+        step = self._session.step(request_ids, stamp=Stamp(number, current_policy()))
+        self._step = self._inside.enter_context(step)
+        self._steps.append((step, {each: self._requests[each] for each in request_ids}))
 
     def async_output(self, request_id: str, ids: list[int], fields: dict[str, Any]) -> None:
         position = fields["first_placeholder"]
@@ -123,11 +126,11 @@ class Adapter:
         self._step.check_ids(DRAFTS, ids, self._bound, Rows(all_drafts=True, no_draft=PLACEHOLDER))
 
     def step_end(self) -> None:
-        self._guard.leave()
+        self._inside.close()
 
     def output_ready(self, number: int) -> None:
         step = next(step for step, _ in reversed(self._steps) if step.number == number)
-        self._verdicts += self._guard.collect(step)
+        self._verdicts += self._session.collect(step)
 
     def before_delivery(self, scheduler: Any) -> None:
         verdicts, self._verdicts = self._verdicts, []
@@ -141,9 +144,8 @@ class Adapter:
             self._ledger.note_failed(request.id)
 
     def crash(self, error: BaseException) -> None:
-        self._guard.leave()
-        if not isinstance(error, DeliberateStop):
-            self._guard.crashed(error)
+        self._inside.close()
+        self._session.crashed(error)
 
     def _find(self, request_id: str) -> Request | None:
         for _, requests in self._steps:

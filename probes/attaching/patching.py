@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -29,7 +30,7 @@ class Call:
         self.result: Any = None
 
     def __getitem__(self, name: str) -> Any:
-        """None for an argument that was left out, or that this version lacks."""
+        """Return an argument, or None if it was left out or this version lacks it."""
         position = self._positions.get(name, sys.maxsize)
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
@@ -44,9 +45,12 @@ class Call:
 Hook = Callable[[Call], None]
 
 
+Function = Callable[..., Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """Probes of one name are alternatives: the site is covered if any of them fits."""
+    """Hooks on one function. Probes of one name are alternatives, for different versions."""
 
     name: str
     module: str
@@ -57,76 +61,185 @@ class Probe:
     failed: Hook | None = None  # the function raised; `call.result` is the error
     essential: bool = False  # without it a repair could not be followed by a request's failure
     optional: bool = False  # only some versions or configurations have this site
+    # Returns a context manager, such as a step, to run the function and the other hooks in.
+    around: Callable[[Call], AbstractContextManager[Any] | None] | None = None
+    # Instead of hooks, where torch.compile traces: takes the function, and returns its stand-in.
+    wrap: Callable[[Function], Function] | None = None
+    needs: tuple[str, ...] = ()  # further names in the module that the hooks rely on
 
 
-_attached: set[Probe] = set()
-_hooked: set[tuple[object, ...]] = set()
+@dataclass(eq=False)
+class _Patch:
+    owner: Any
+    name: str
+    replaced: Any  # what `owner` itself held; None for an inherited method
+    installed: Any = None
+    is_active: bool = True
+
+
+offered: dict[Probe, None] = {}  # every probe that `attach` has seen, for `tokensan doctor`
+_attached: dict[Probe, _Patch] = {}
 _misfits: dict[Probe, str] = {}
+_patches: list[_Patch] = []
 
 
 def attach(probes: Iterable[Probe], module: ModuleType) -> None:
     """Attach those of `probes` that are meant for `module` and fit it."""
     for probe in probes:
+        offered[probe] = None
         if probe.module != module.__name__ or probe in _attached:
             continue
-        *classes, name = probe.path.split(".")
-        owner: Any = module
-        for class_name in classes:
-            owner = getattr(owner, class_name, None)
-        member = vars(owner).get(name) if owner is not None else None
-        original = member.__func__ if isinstance(member, staticmethod) else member
-        if not inspect.isfunction(original):
+        owner_path, _, name = probe.path.rpartition(".")
+        owner = _resolve(module, owner_path)
+        member = inspect.getattr_static(owner, name, None)
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if not inspect.isfunction(function):
             _misfits[probe] = f"{probe.module} has no function {probe.path}"
-            continue
-        parameters = inspect.signature(original).parameters
-        if lacking := [each for each in probe.arguments if each not in parameters]:
-            _misfits[probe] = f"{probe.path} takes no argument {', '.join(lacking)}"
-            continue
-        _attached.add(probe)
-        # Alternatives for two versions may lead to one function, through a module's imports.
-        hooks = (owner, name, probe.name, probe.before, probe.after, probe.failed)
-        if hooks in _hooked:
-            continue
-        _hooked.add(hooks)
-        positional = (p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
-        wrapper = _wrap(probe, original, {each: i for i, each in enumerate(positional)})
-        if owner is module:
-            replace_function(module, name, wrapper)
+        elif lacking := set(probe.arguments) - inspect.signature(function).parameters.keys():
+            _misfits[probe] = f"{probe.path} takes no argument {', '.join(sorted(lacking))}"
+        elif absent := [each for each in probe.needs if _resolve(module, each) is None]:
+            _misfits[probe] = f"{probe.module} has no {', '.join(absent)}"
         else:
-            setattr(owner, name, wrapper if member is original else staticmethod(wrapper))
+            _attached[probe] = _twin(probe, owner, name) or _patch(probe, owner, name, member)
 
 
-def _wrap(probe: Probe, original: Callable[..., Any], positions: dict[str, int]) -> Any:
-    before, after, failed = (
-        hook and contained(probe.path, hook) for hook in (probe.before, probe.after, probe.failed)
+def detach(probes: Iterable[Probe]) -> None:
+    """Take `probes` off. One that other code has since wrapped stays in place, doing nothing."""
+    for probe in probes:
+        patch = _attached.pop(probe, None)
+        if patch is not None and patch not in _attached.values():
+            patch.is_active = False
+    for patch in _patches[::-1]:
+        if not patch.is_active and vars(patch.owner).get(patch.name) is patch.installed:
+            _patches.remove(patch)
+            _replace(patch.owner, patch.name, patch.replaced)
+
+
+def _resolve(module: ModuleType, path: str) -> Any:
+    found = module
+    for name in filter(None, path.split(".")):
+        found = getattr(found, name, None)  # type: ignore[assignment]
+    return found
+
+
+def _hooks(probe: Probe) -> tuple[object, ...]:
+    return probe.before, probe.after, probe.failed, probe.around, probe.wrap
+
+
+def _twin(probe: Probe, owner: Any, name: str) -> _Patch | None:
+    """Return the patch of an alternative that reached the same function through an import."""
+    for other, patch in _attached.items():
+        is_same_place = patch.owner is owner and patch.name == name
+        if is_same_place and other.name == probe.name and _hooks(other) == _hooks(probe):
+            return patch
+    return None
+
+
+def _patch(probe: Probe, owner: Any, name: str, member: Any) -> _Patch:
+    patch = _Patch(owner, name, vars(owner).get(name))
+    if not any(_hooks(probe)):
+        return patch  # it only says what must be there
+    is_plain = inspect.isfunction(member)
+    function = member if is_plain else member.__func__
+    if probe.wrap is not None:
+        probed = _switched(patch, function, probe.wrap(function))
+    elif patch.replaced is None and is_plain:
+        probed = _wrap(probe, patch, _inherited(owner, name, function))
+    else:
+        probed = _wrap(probe, patch, function)
+    probed = functools.wraps(function)(probed)
+    patch.installed = probed if is_plain else type(member)(probed)
+    _patches.append(patch)
+    _replace(owner, name, patch.installed)
+    return patch
+
+
+def _inherited(owner: Any, name: str, function: Function) -> Function:
+    """Return a call of the base class's method as it is at the time: it may get probes later."""
+
+    @functools.wraps(function)
+    def call_base(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, self), name)(*args, **kwargs)
+
+    return call_base
+
+
+def _switched(patch: _Patch, original: Function, stand_in: Function) -> Function:
+    def probed(*args: Any, **kwargs: Any) -> Any:
+        return (stand_in if patch.is_active else original)(*args, **kwargs)
+
+    return probed
+
+
+def _wrap(probe: Probe, patch: _Patch, original: Function) -> Function:
+    parameters = inspect.signature(original).parameters.values()
+    positions = {p.name: i for i, p in enumerate(parameters) if p.kind <= p.POSITIONAL_OR_KEYWORD}
+    before, after, failed, enter, leave = (
+        hook and contained(probe.path, hook)
+        for hook in (
+            probe.before,
+            probe.after,
+            probe.failed,
+            probe.around and _entering(probe),
+            _exit,
+        )
     )
 
-    @functools.wraps(original)
     def probed(*args: Any, **kwargs: Any) -> Any:
+        if not patch.is_active:
+            return original(*args, **kwargs)
         call = Call(positions, args, kwargs)
-        if before is not None:
-            before(call)
+        manager = None if enter is None else enter(call)
         try:
-            call.result = original(*call.args, **call.kwargs)
-        except Exception as error:
-            if failed is not None:
-                call.result = error
-                failed(call)
+            if before is not None:
+                before(call)
+            try:
+                call.result = original(*call.args, **call.kwargs)
+            except Exception as error:
+                if failed is not None:
+                    call.result = error
+                    failed(call)
+                raise
+            if after is not None:
+                after(call)
+        except BaseException as error:
+            if manager is not None:
+                leave(manager, error)  # type: ignore[misc]
             raise
-        if after is not None:
-            after(call)
+        if manager is not None:
+            leave(manager, None)  # type: ignore[misc]
         return call.result
 
     return probed
 
 
-def replace_function(home: ModuleType, name: str, wrapper: object) -> None:
-    """Replace a module's function, also in the modules of its package that imported it by name."""
-    original, package = vars(home)[name], home.__name__.partition(".")[0]
-    setattr(home, name, wrapper)
-    for module_name, module in tuple(sys.modules.items()):
-        if module_name.startswith(f"{package}.") and vars(module).get(name) is original:
-            setattr(module, name, wrapper)
+def _entering(probe: Probe) -> Callable[[Call], Any]:
+    def enter(call: Call) -> Any:
+        if (manager := probe.around and probe.around(call)) is not None:
+            manager.__enter__()
+        return manager
+
+    return enter
+
+
+def _exit(manager: AbstractContextManager[Any], error: BaseException | None) -> None:
+    manager.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+
+
+def _replace(owner: Any, name: str, value: object) -> None:
+    """Set or delete an attribute. A module's is also set where its package imported it by name."""
+    holders = [owner]
+    if isinstance(owner, ModuleType):
+        package, old = f"{owner.__name__.partition('.')[0]}.", vars(owner)[name]
+        modules = (
+            each for key, each in tuple(sys.modules.items()) if f"{key}.".startswith(package)
+        )
+        holders += [each for each in modules if getattr(each, "__dict__", {}).get(name) is old]
+    for holder in holders:
+        if value is None:
+            delattr(holder, name)
+        else:
+            setattr(holder, name, value)
 
 
 @dataclass(frozen=True)
@@ -137,6 +250,7 @@ class Coverage:
 
 
 def coverage(probes: Sequence[Probe]) -> Coverage:
+    """Return which of `probes` are attached, which are missing, and why."""
     attached = list(dict.fromkeys(probe.name for probe in probes if probe in _attached))
     missing: dict[str, str] = {}
     for probe in probes:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from tokensan.probes.errors import DeliberateStop
 from tokensan.tracer.records import Action, Cause, Event, Severity
-from tokensan.tracer.write.writer import OWN_MODULES, STACK_DEPTH, emit
+from tokensan.tracer.write.processors import stack_lines
+from tokensan.tracer.write.writer import emit
 
 # An unrepaired id is blamed for a crash this many steps later at most.
 _CRASH_STEPS = 4
@@ -26,7 +27,7 @@ class CrashLog:
         self._last_crash: int | None = None
 
     def record(self, error: BaseException, step: int, request_ids: Iterable[str] = ()) -> None:
-        """Write the stop of an engine in `step`. `request_ids` were in flight, none to blame."""
+        """Record that an engine died in `step`, with `request_ids` in flight and none to blame."""
         if isinstance(error, DeliberateStop) or _is_recent(self._last_crash, step):
             return  # the steps that were queued behind a crash fail too
         kind, wording = type(error).__name__, _BAD_INDEX.search(str(error))
@@ -44,7 +45,7 @@ class CrashLog:
                 error=kind,
                 wording=wording and wording[0].lower(),
                 request_ids=list(dict.fromkeys(request_ids))[:_MAX_REQUESTS],
-                stack=_stack(error),
+                stack=stack_lines(traceback.walk_tb(error.__traceback__)),
             )
         else:
             return
@@ -54,11 +55,3 @@ class CrashLog:
 
 def _is_recent(earlier: int | None, step: int) -> bool:
     return earlier is not None and abs(step - earlier) <= _CRASH_STEPS
-
-
-def _stack(error: BaseException) -> list[str]:
-    return [
-        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_globals.get("__name__", "").startswith(OWN_MODULES)
-    ][-STACK_DEPTH:]

@@ -1,9 +1,7 @@
 """The guard's kernels on one device: their choice, their trial at start-up, and their fallback."""
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,12 +9,13 @@ from tokensan.kernels.guard.board import Board
 from tokensan.kernels.guard.fallback import FallbackKernels
 from tokensan.kernels.guard.interface import GuardKernels
 from tokensan.kernels.guard.torch_kernels import TorchKernels
-from tokensan.probes.errors import report_own_error
 from tokensan.probes.attaching.patching import Coverage, announce
+from tokensan.probes.errors import report_own_error
+from tokensan.probes.guard.step_state import StepState
 from tokensan.tracer.settings import settings
 
-if TYPE_CHECKING:
-    from tokensan.probes.guard.step import Step
+# A captured graph may be replayed after its engine's session is gone, and writes to these.
+_on_gpus: list["Device"] = []
 
 
 class Device:
@@ -25,20 +24,22 @@ class Device:
         self.kernels = _new_kernels(self.board, device)
         self._device = device
         self._cuda_index = device.index if device.type == "cuda" else None
-        self._step: Step | None = None  # whose policy and buffer the launches use
+        self._serial = -1  # of the step whose policy and buffer the launches use
+        if device.type == "cuda":
+            _on_gpus.append(self)
 
-    def enter(self, step: Step) -> None:
+    def enter(self, step: StepState) -> None:
         # A captured `begin` would pin every replay to this step.
-        if self._step is not step and not is_capturing(self._device):
+        if self._serial != step.serial and not is_capturing(self._device):
             self.kernels.begin(step.repair, step.buffer, step.watched)
-            self._step = step
+            self._serial = step.serial
 
-    def launch(self, step: Step, check: str, *args: Any, **kwargs: Any) -> Any:
+    def launch(self, step: StepState, check: str, *args: Any, **kwargs: Any) -> Any:
         """Call the method `check` of `GuardKernels`, for `step`."""
         if self._cuda_index is not None and self._cuda_index != torch.cuda.current_device():
             with torch.cuda.device(self._device):  # Triton launches on the current device
                 return self.launch(step, check, *args, **kwargs)
-        if self._step is not step:
+        if self._serial != step.serial:
             self.enter(step)
         try:
             return getattr(self.kernels, check)(*args, **kwargs)

@@ -1,21 +1,26 @@
-"""The scheduler's side of the guard. Workers repair and report; here a request's fate is decided.
+"""The scheduler's side of the guard: workers repair and report, and the ledger ends requests.
 
 A verdict on a request's only token is acted on before the step's tokens are handed out. The rest
 wait until after, since the request may end before the bad id and so never have needed it.
 """
 
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+from cachetools import LRUCache
 
 from tokensan.probes.errors import InvalidTokenError, contained, stop_engine
 from tokensan.probes.guard.crashes import CrashLog
-from tokensan.probes.guard.sites import Verdict
+from tokensan.probes.guard.ranks.other_ranks import OtherRanks
+from tokensan.probes.guard.sites import Stamp, Verdict
 from tokensan.tracer.policies import HARMLESS, Stake
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
+from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import emit
 
 STOP_REASON_PREFIX = "tokensan: "
@@ -41,18 +46,20 @@ _OUTCOMES = {
 
 
 class Scheduler(Protocol):
-    """What an adapter does for the ledger during one step's output."""
+    """What the ledger asks of an engine's scheduler. A subclass needs only the first two."""
 
     def is_running(self, request_id: str) -> bool: ...
 
+    def fail(self, request_id: str, reason: str) -> None:
+        """End the request with finish reason `error`, and give it none of this step's tokens."""
+
     def delivered(self, request_id: str) -> int:
-        """How many tokens of this step the request took."""
+        """Return how many of this step's tokens the request took."""
+        return sys.maxsize
 
     def evict(self, request_id: str) -> None:
         """Take its blocks out of the prefix cache, also those that this step goes on to add."""
-
-    def fail(self, request_id: str, reason: str) -> None:
-        """End it with finish reason `error`; none of this step's tokens reach it."""
+        return
 
 
 @dataclass
@@ -61,61 +68,88 @@ class _Case:
     outcome: Outcome
     tainted: bool = False
     had_nan: bool = False
+    must_fail: bool = False  # and `Scheduler.fail` has not succeeded yet
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(
+        self, *, other_ranks: bool = False, on_close: Callable[[str], None] | None = None
+    ) -> None:
+        """`other_ranks` opens a side channel for the ranks whose output the engine discards."""
         self.cases: dict[str, _Case] = {}  # running requests that have had a verdict
-        self._closed: dict[str, None] = {}
+        self.steps = 0  # stamped so far
+        self._closed: LRUCache[tuple[str | None, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
         self._waiting: list[Verdict] = []
         self._nan_times: deque[float] = deque(maxlen=max(settings().breaker, 1))
         self._crashes = CrashLog()
+        self._other_ranks = OtherRanks() if other_ranks else None
+        self._on_close = on_close
+
+    def stamp(self) -> Stamp:
+        """Return the stamp of the next step, to send to every worker with it."""
+        self.steps += 1
+        address = self._other_ranks.address if self._other_ranks else None
+        return Stamp(self.steps, current_policy().value, address)
+
+    def gather(self, verdicts: list[Verdict], stamp: Stamp, scheduler: Scheduler) -> list[Verdict]:
+        """Return the verdicts that came with a step's output, and those of the other ranks."""
+        if self._other_ranks is None:
+            return verdicts
+        gathered = list(verdicts)
+        receive = contained("the other ranks' verdicts", self._other_ranks.news, ())
+        for verdict in receive(verdicts, stamp.number):
+            if verdict.stake in HARMLESS or verdict.request_id is None:
+                gathered.append(verdict)
+            elif verdict.step == stamp.number or _is_running(scheduler, verdict.request_id):
+                gathered.append(_as_disagreement(verdict))
+            elif verdict.action is not Action.OBSERVED and not self._is_closed(verdict):
+                self._note(verdict.request_id, verdict, Outcome.CLAMPED)  # too late to fail it
+        return gathered
 
     def tainted(self) -> list[str]:
+        """Return the running requests whose new blocks must stay out of the prefix cache."""
         return [request_id for request_id, case in self.cases.items() if case.tainted]
 
     def before_delivery(self, verdicts: Iterable[Verdict], scheduler: Scheduler) -> None:
-        """May raise `InvalidTokenError` or `EngineStopped`, as `after_delivery` may."""
+        """Fail the requests that have no valid token. It may raise a deliberate stop."""
+        self._retry_failures(scheduler)
         for verdict in verdicts:
+            request_id = verdict.request_id
             if verdict.action is Action.OBSERVED:
                 self._crashes.last_unrepaired = verdict.step
-            if verdict.request_id is None:
+            if request_id is None:
                 if verdict.action is Action.RAISED:
                     raise _stop(verdict)
-            elif not scheduler.is_running(verdict.request_id):
-                self._note(verdict, Outcome.PAST_END)
+            elif not _is_running(scheduler, request_id):
+                self._note_past_end(request_id, verdict)
             elif verdict.stake is Stake.LATER_TOKEN or verdict.stake in HARMLESS:
                 self._waiting.append(verdict)
                 if verdict.taints_cache and verdict.action is not Action.OBSERVED:
-                    _evict(scheduler, verdict.request_id)
+                    _ask(scheduler, "evict", request_id)
             else:
-                self._act(verdict, verdict.request_id, scheduler)
+                self._act(verdict, request_id, scheduler)
         for request_id in self.tainted():
-            if scheduler.is_running(request_id):
-                _evict(scheduler, request_id)
+            if _is_running(scheduler, request_id):
+                _ask(scheduler, "evict", request_id)
 
     def after_delivery(self, scheduler: Scheduler) -> None:
+        """Act on the other verdicts, and record the outcomes of requests that have ended."""
         waiting, self._waiting = self._waiting, []
         for verdict in waiting:
             request_id = verdict.request_id or ""
             reached_client = (
                 verdict.stake is Stake.LATER_TOKEN
-                and scheduler.delivered(request_id) > verdict.column
+                and _ask(scheduler, "delivered", request_id, default=sys.maxsize) > verdict.column
             )
-            if scheduler.is_running(request_id) or reached_client:
+            if reached_client or _is_running(scheduler, request_id):
                 self._act(verdict, request_id, scheduler)
             else:
-                self._note(verdict, Outcome.PAST_END)
-        for request_id in [each for each in self.cases if not scheduler.is_running(each)]:
+                self._note_past_end(request_id, verdict)
+        for request_id in [each for each in self.cases if not _is_running(scheduler, each)]:
             self._close(request_id)
 
-    def note_too_late(self, verdict: Verdict) -> None:
-        """A verdict that should have failed its request came after the request had finished."""
-        if verdict.request_id not in self._closed:
-            self._note(verdict, Outcome.CLAMPED)
-
     def note_failed(self, request_id: str) -> None:
-        """The engine failed the request by a check of its own, whatever the policy would allow."""
+        """Note that the engine failed a request by a check of its own, whatever the policy."""
         if (case := self.cases.get(request_id)) is not None:
             case.outcome = Outcome.REQUEST_FAILED
 
@@ -127,9 +161,7 @@ class Ledger:
         outcome = _OUTCOMES[verdict.action]
         if verdict.stake is Stake.DRAFT and outcome is Outcome.CLAMPED:
             outcome = Outcome.CONTINUED
-        case = self._note(verdict, outcome)
-        if case is None:
-            return
+        case = self._note(request_id, verdict, outcome)
         if verdict.action is Action.RAISED:
             self._close(request_id)
             raise _stop(verdict)
@@ -137,30 +169,44 @@ class Ledger:
             return
         case.tainted |= verdict.taints_cache
         if verdict.action is Action.FAILED:
-            if case.tainted:
-                _evict(scheduler, request_id)
-            self._close(request_id)
-            reason = STOP_REASON_PREFIX + verdict.describe()
-            contained("the failing of a request", scheduler.fail)(request_id, reason)
+            case.must_fail = True
+            self._fail(request_id, case, scheduler)
         if verdict.cause is Cause.NAN_LOGITS and not case.had_nan:
             case.had_nan = True
             self._count_towards_breaker()
 
-    def _note(self, verdict: Verdict, outcome: Outcome) -> _Case | None:
-        request_id = verdict.request_id
-        if request_id is None or (outcome is Outcome.PAST_END and request_id in self._closed):
-            return None
+    def _fail(self, request_id: str, case: _Case, scheduler: Scheduler) -> None:
+        if case.tainted:
+            _ask(scheduler, "evict", request_id)
+        reason = STOP_REASON_PREFIX + case.verdict.describe()
+        if _ask(scheduler, "fail", request_id, reason, default=_RAISED) is not _RAISED:
+            case.must_fail = False
+            self._close(request_id)
+
+    def _retry_failures(self, scheduler: Scheduler) -> None:
+        for request_id, case in list(self.cases.items()):
+            if case.must_fail and _is_running(scheduler, request_id):
+                self._fail(request_id, case, scheduler)
+
+    def _note_past_end(self, request_id: str, verdict: Verdict) -> None:
+        if not self._is_closed(verdict):
+            self._note(request_id, verdict, Outcome.PAST_END)
+
+    def _note(self, request_id: str, verdict: Verdict, outcome: Outcome) -> _Case:
         case = self.cases.setdefault(request_id, _Case(verdict, outcome))
         if _WORST_LAST.index(outcome) > _WORST_LAST.index(case.outcome):
             case.verdict, case.outcome = verdict, outcome
         return case
 
+    def _is_closed(self, verdict: Verdict) -> bool:
+        return (verdict.request_id, verdict.id_reuse) in self._closed
+
     def _close(self, request_id: str) -> None:
         case = self.cases.pop(request_id)
-        self._closed[request_id] = None
-        if len(self._closed) > _REMEMBERED_REQUESTS:
-            del self._closed[next(iter(self._closed))]
         verdict = case.verdict
+        self._closed[request_id, verdict.id_reuse] = True
+        if self._on_close is not None:
+            self._on_close(request_id)
         emit(
             Event.OUTCOME,
             Severity.NOTICE if case.outcome is Outcome.PAST_END else Severity.FAULT,
@@ -172,11 +218,12 @@ class Ledger:
             bound=verdict.bound,
             cause=verdict.cause,
             action=verdict.action,
-            outcome=case.outcome,
+            outcome=Outcome.UNKNOWN if case.must_fail else case.outcome,
+            **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
         )
 
     def _count_towards_breaker(self) -> None:
-        """Containment must not hide a broken GPU behind a green health check."""
+        """Stop an engine with many NaN requests: containment must not hide a broken GPU."""
         limit = settings().breaker
         now = time.monotonic()
         self._nan_times.append(now)
@@ -186,9 +233,25 @@ class Ledger:
             )
 
 
-def _evict(scheduler: Scheduler, request_id: str) -> None:
-    """An error here must not keep this request, or the step's others, from being failed."""
-    contained("the eviction of a request's blocks", scheduler.evict)(request_id)
+_RAISED = object()
+
+
+def _ask(scheduler: Scheduler, method: str, *arguments: Any, default: Any = None) -> Any:
+    """Call the scheduler. Its error must not keep this request, or others, from being failed."""
+    call = contained(
+        f"the scheduler's {method}", lambda: getattr(scheduler, method)(*arguments), default
+    )
+    return call()
+
+
+def _is_running(scheduler: Scheduler, request_id: str) -> bool:
+    return bool(_ask(scheduler, "is_running", request_id, default=True))
+
+
+def _as_disagreement(verdict: Verdict) -> Verdict:
+    """Turn one rank's repair into a failure: the ranks now hold different ids for the request."""
+    action = Action.FAILED if verdict.action is Action.DROPPED else verdict.action
+    return verdict._replace(action=action, stake=Stake.ONLY_TOKEN, column=0, taints_cache=True)
 
 
 def error_for(verdict: Verdict) -> InvalidTokenError:

@@ -1,165 +1,279 @@
-"""Turns a finding into its trace records and a verdict."""
+"""Finds a finding's request, has it decided, and then writes its records."""
 
-from __future__ import annotations
-
+import contextlib
 import itertools
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tokensan.kernels.guard.board import STALE, Finding
+from cachetools import LRUCache
+
+from tokensan.kernels.guard.board import STALE, Finding, window_start
 from tokensan.probes.errors import dispensable
-from tokensan.probes.guard.hop_records import Hop
-from tokensan.probes.guard.sites import Request, Site, Verdict
+from tokensan.probes.guard.decision import BROKEN_LOGITS, Context, decide
+from tokensan.probes.guard.hop_records import hop_records
+from tokensan.probes.guard.sites import Request, Role, Site, Verdict
+from tokensan.probes.guard.step_state import StepState, serials
 from tokensan.tracer.records import Action, Cause, Event, Record, Severity
-from tokensan.tracer.settings import settings
 from tokensan.tracer.write.writer import emit
 
-if TYPE_CHECKING:
-    from tokensan.probes.guard.step import Step
-
-_UNREAD_IF_DISCARDED = (Event.SAMPLER_OUTPUT, Event.DRAFT_OUTPUT)
 _REMEMBERED_REQUESTS = 4096
 _CHAIN_STEPS = 2  # a bad id this soon after another of the same request is its consequence
 
+FindRequest = Callable[[str], Request | None]
 Listener = Callable[[Record], None]
-listeners: list[Listener] = []
+
+_listeners: list[Listener] = []
+_calls = itertools.count(1)
+# One trace holds all of a process's engines, so they count the uses of a request id together.
+_id_uses: LRUCache[str, int] = LRUCache(_REMEMBERED_REQUESTS)
+_id_uses_lock = threading.RLock()
 
 
 def add_listener(listener: Listener) -> Listener:
     """Call `listener` with the record of each finding in this process. Usable as a decorator."""
     if not callable(listener):
         raise TypeError(f"a listener must be callable, not {type(listener).__name__}")
-    if listener not in listeners:
-        listeners.append(listener)
+    if listener not in _listeners:
+        _listeners.append(listener)
     return listener
 
 
 def remove_listener(listener: Listener) -> None:
-    if listener in listeners:
-        listeners.remove(listener)
+    with contextlib.suppress(ValueError):
+        _listeners.remove(listener)
 
 
 @dataclass
 class _Chain:
-    """The latest trouble of one request."""
+    """The latest fault of one request, whose cause and origin its later hops inherit."""
 
     cause: Cause
     origin: str
-    step: int
+    id_reuse: int
+    serial: int | None = None  # of the step of its latest hop
+    number: int | None = None
+    hops: set[tuple[object, ...]] = field(default_factory=set)  # those of that step
     failed: bool = False
-    hops: set[tuple[str, bool, int]] = field(default_factory=set)  # those of `step`
+    ended_at: int = sys.maxsize  # in steps from this serial on, the id is another request's
 
 
 class Reporter:
-    def __init__(self) -> None:
-        self.find_request: Callable[[str], Request | None] = lambda request_id: None
-        self.vocab_size = 0
-        self._chains: dict[str, _Chain] = {}
-        self._noticed_padding: set[Site] = set()
-        self._calls = itertools.count(1)
+    def __init__(self, find_request: FindRequest | None = None, vocab_size: int = 0) -> None:
+        self._find_request = find_request or (lambda request_id: None)
+        self._vocab_size = vocab_size
+        self._chains: LRUCache[str, _Chain] = LRUCache(_REMEMBERED_REQUESTS)
+        self._told_of_no_text: LRUCache[str, bool] = LRUCache(_REMEMBERED_REQUESTS)
+        self._told_of_padding: set[Site] = set()
 
-    def forget(self, request_ids: Iterable[str]) -> None:
-        """These ids now name new requests."""
-        for request_id in request_ids if self._chains else ():
-            self._chains.pop(request_id, None)
+    def end(self, request_ids: Iterable[str]) -> None:
+        """Note that in the steps that begin from now on, these ids name new requests."""
+        for request_id in request_ids:
+            if (chain := self._chains.get(request_id)) is not None:
+                chain.ended_at = min(chain.ended_at, next(serials))
 
     def report(
         self,
-        step: Step,
+        step: StepState,
         site: Site,
         finding: Finding,
         request_id: str | None,
-        own_fields: dict[str, Any] | None,
-        *,
-        is_call: bool,
+        own_fields: dict[str, Any],
     ) -> Verdict | None:
-        if site.event == Event.RECOVERED:
-            step.recovered[finding.row] = site, finding
+        """Return the verdict on a finding, or None if nobody reads its id. It never raises."""
+        if site.role is Role.CANDIDATE:
+            step.candidates[finding.row] = site, finding
             return None
-        if request_id is None and not is_call:
-            if site.event in _UNREAD_IF_DISCARDED and step.batch.is_discarded(finding.row):
+        context = Context(step.number, step.is_call, request_id, logits_width=step.logits_width)
+        context.vocab_size, context.supplied = self._vocab_size, bool(own_fields.get("supplied_as"))
+        with dispensable("the batch of a step"):
+            _read_batch(step, finding, context)
+        if request_id is None and not step.is_call:
+            if context.is_discarded and site.role in (Role.SAMPLED, Role.DRAFT):
                 return None
-            request_id = _owner(step, finding)
-            is_padding = step.number is None or 0 < finding.owned_rows <= finding.row
-            if request_id is None and (is_padding or finding.owned_rows == STALE):
-                self._notice_padding(step, site, finding)
+            if context.request_id is None and _is_padding(step, finding):
+                with dispensable("the record of a finding"):
+                    self._notice_padding(step, site, finding, context, own_fields)
                 return None
-
-        request = None if request_id is None else self._find(request_id)
-        hop = Hop(step, site, finding, request_id, request, is_call)
-        hop.own_fields.update(own_fields or {})
-        cause, origin, severity = Cause.UNKNOWN, hop.origin, Severity.FAULT
-        with dispensable("the search for a cause"):
-            cause = hop.cause(self.vocab_size)
-        is_first = request_id not in self._chains
-        if request_id is not None:
-            chain = self._chain(request_id, step.number or 0, cause, origin)
-            cause, origin = (cause if hop.broken_logits else chain.cause), chain.origin
-            key = (site.event, site.drafter, finding.value)
-            if key in chain.hops and not hop.broken_logits:
-                return None  # the same id at the same hop, seen again for want of a repair
-            chain.hops.add(key)
-            if chain.failed:
-                severity = Severity.NOTICE  # a step that was already in flight
-            chain.failed |= hop.action is Action.FAILED
-        else:
-            hop.identity["call_id"] = f"{os.getpid()}-{next(self._calls)}"
-        verdict = hop.verdict(cause, origin)
-        if is_first and request is not None:
-            with dispensable("the description of a request"):
-                _describe(request, dict(hop.details), cause=cause, **hop.identity)
+        description = self._read_request(finding, context)
+        verdict = decide(finding, site, step.policy, context)
         with dispensable("the record of a finding"):
-            for event, fields in hop.records(self.vocab_size):
-                _publish(emit(event, severity, cause=cause, **hop.identity, **fields))
+            return self._record(verdict, step, site, finding, description, own_fields)
         return verdict
 
+    def notice_no_text(
+        self, step: StepState, site: Site, request_id: str, value: int, tokenizer_size: int
+    ) -> None:
+        """Record, once for each request, an id that is in the vocabulary but not the tokenizer."""
+        if request_id not in self._told_of_no_text:
+            self._told_of_no_text[request_id] = True
+            emit(
+                Event.STEP_OUTPUT,
+                request_id=self.client_id(request_id),
+                engine_request_id=request_id,
+                step=step.number,
+                value=value,
+                text_bound=value + 1,
+                cause=Cause.BEYOND_TOKENIZER,
+                function=site.function,
+                tokenizer_size=tokenizer_size,
+            )
+
     def client_id(self, request_id: str) -> str:
-        request = self._find(request_id)
-        return request.client_id if request else request_id
-
-    def _find(self, request_id: str) -> Request | None:
         with dispensable("the look-up of a request"):
-            return self.find_request(request_id)
-        return None
+            if request := self._find_request(request_id):
+                return request.client_id
+        return request_id
 
-    def _chain(self, request_id: str, step: int, cause: Cause, origin: str) -> _Chain:
-        chain = self._chains.pop(request_id, None) or _Chain(cause, origin, step)
-        if step - chain.step > _CHAIN_STEPS or chain.cause is Cause.UNKNOWN:
-            chain.cause = cause
-        if step != chain.step:
-            chain.step, chain.hops = step, set()
-        self._chains[request_id] = chain
-        if len(self._chains) > _REMEMBERED_REQUESTS:
-            del self._chains[next(iter(self._chains))]
+    def _read_request(self, finding: Finding, context: Context) -> dict[str, Any] | None:
+        """Add what the engine knows of the request to `context`, and return its description."""
+        context.client_id, request = context.request_id, None
+        with dispensable("the look-up of a request"):
+            if context.request_id is not None:
+                request = self._find_request(context.request_id)
+        if not request:
+            return None
+        description: dict[str, Any] = {}
+        with dispensable("the prompt of a request"):
+            context.client_id, context.multimodal = request.client_id, bool(request.multimodal)
+            context.prompt_length = description["prompt_length"] = int(request.prompt_length)
+            prompt = description["prompt_token_ids"] = (
+                () if request.prompt is None else request.prompt
+            )
+            context.in_prompt = finding.value in prompt
+        with dispensable("the description of a request"):
+            description = {**request.details(), **description}
+            parameters = description.get("parameters", {}).items()
+            context.parameters = {k: v for k, v in parameters if isinstance(v, int | float | str)}
+        return description
+
+    def _record(
+        self,
+        verdict: Verdict,
+        step: StepState,
+        site: Site,
+        finding: Finding,
+        description: dict[str, Any] | None,
+        own_fields: dict[str, Any],
+    ) -> Verdict:
+        """Write a verdict's records, and return it with the cause and origin of its chain."""
+        if site.role is Role.SAMPLED:
+            step.sampled[finding.row] = finding
+            if (candidate := _used_candidate(step, finding)) is not None:
+                site, origin = (
+                    candidate,
+                    verdict.origin if verdict.value is None else candidate.event,
+                )
+                verdict = verdict._replace(site=site.event, origin=origin)
+        if verdict.request_id is None:
+            call_id = f"{os.getpid()}-{next(_calls)}"
+            self._write(verdict, step, site, finding, own_fields, Severity.FAULT, call_id=call_id)
+            return verdict
+
+        chain = self._chain_of(verdict.request_id, verdict, step)
+        is_first, is_new_row = chain.serial is None, finding.health in BROKEN_LOGITS
+        if chain.serial != step.serial:
+            chain.serial, chain.number, chain.hops = step.serial, step.number, set()
+        cause = verdict.cause if is_new_row else chain.cause
+        verdict = verdict._replace(cause=cause, origin=chain.origin, id_reuse=chain.id_reuse)
+        hop = (verdict.site, site.drafter, finding.value, verdict.action)
+        if hop in chain.hops and not is_new_row:
+            return verdict  # an unrepaired id can pass the same site again
+        chain.hops.add(hop)
+        # Steps that were in flight when a request was failed add nothing to its fault.
+        severity = Severity.NOTICE if chain.failed else Severity.FAULT
+        chain.failed |= verdict.action is Action.FAILED
+        if is_first and description is not None:
+            emit(
+                Event.REQUEST,
+                **{"constraint_values": None, **description, **_identity(verdict, step)},
+            )
+        self._write(verdict, step, site, finding, own_fields, severity)
+        return verdict
+
+    def _chain_of(self, request_id: str, verdict: Verdict, step: StepState) -> _Chain:
+        chain = self._chains.get(request_id)
+        if chain is None or step.serial >= chain.ended_at:
+            with _id_uses_lock:
+                id_reuse = _id_uses[request_id] = _id_uses.get(request_id, -1) + 1
+            chain = self._chains[request_id] = _Chain(verdict.cause, verdict.origin, id_reuse)
+        elif chain.cause is Cause.UNKNOWN or not _follows_soon(step, chain):
+            chain.cause = verdict.cause
         return chain
 
-    def _notice_padding(self, step: Step, site: Site, finding: Finding) -> None:
-        """Stale ids recur on every padded step, so each site tells of them once."""
-        if site not in self._noticed_padding:
-            self._noticed_padding.add(site)
-            hop = Hop(step, site, finding, None, None, is_call=False)
-            hop.action = Action.SUBSTITUTED if step.repair else Action.OBSERVED
-            for event, fields in hop.records(self.vocab_size):
-                _publish(emit(event, cause=Cause.UNKNOWN, padding=True, **hop.identity, **fields))
+    def _notice_padding(
+        self,
+        step: StepState,
+        site: Site,
+        finding: Finding,
+        context: Context,
+        own_fields: dict[str, Any],
+    ) -> None:
+        """Record a site's first stale id in padding. They recur on every padded step."""
+        if site not in self._told_of_padding:
+            self._told_of_padding.add(site)
+            verdict = decide(finding, site, step.policy, context)._replace(
+                action=Action.SUBSTITUTED if step.repair else Action.OBSERVED, cause=Cause.UNKNOWN
+            )
+            self._write(verdict, step, site, finding, own_fields, Severity.NOTICE, padding=True)
+
+    def _write(
+        self,
+        verdict: Verdict,
+        step: StepState,
+        site: Site,
+        finding: Finding,
+        own_fields: dict[str, Any],
+        severity: Severity,
+        **extra: Any,
+    ) -> None:
+        if site.drafter:  # past its smaller table lie ids that are valid for the target
+            extra["text_bound"] = self._vocab_size
+        for event, fields in hop_records(verdict, site, finding, step, own_fields):
+            record = emit(event, severity, **{**_identity(verdict, step), **extra, **fields})
+            for listener in tuple(_listeners):
+                with dispensable(f"the listener {getattr(listener, '__name__', '')}".strip()):
+                    listener(dict(record))
 
 
-def _owner(step: Step, finding: Finding) -> str | None:
-    request_ids = step.batch.request_ids
-    if finding.row < min(finding.owned_rows, len(request_ids)):
-        return request_ids[finding.row]
-    return request_ids[0] if len(request_ids) == 1 and not finding.owned_rows else None
+def _read_batch(step: StepState, finding: Finding, context: Context) -> None:
+    if context.request_id is None and not step.is_call:
+        request_ids = list(step.batch.request_ids)
+        if finding.row < min(finding.owned_rows, len(request_ids)):
+            context.request_id = request_ids[finding.row]
+        elif len(request_ids) == 1 and not finding.owned_rows:
+            context.request_id = request_ids[0]
+    context.is_discarded = step.batch.is_discarded(finding.row)
+    context.drafts = len(step.batch.drafts.get(context.request_id or "", ()))
 
 
-def _describe(request: Request, details: dict[str, Any], **identity: Any) -> None:
-    details.update(prompt_length=request.prompt_length, prompt_token_ids=list(request.prompt or ()))
-    if not settings().record_ids:
-        details.update(prompt_token_ids=None, constraint_values=None)
-    emit(Event.REQUEST, **identity, **details)
+def _is_padding(step: StepState, finding: Finding) -> bool:
+    owned_rows = finding.owned_rows
+    return step.number is None or owned_rows == STALE or 0 < owned_rows <= finding.row
 
 
-def _publish(record: Record) -> None:
-    for listener in tuple(listeners):
-        with dispensable(f"the listener {getattr(listener, '__name__', '')}".strip()):
-            listener(dict(record))
+def _used_candidate(step: StepState, sampled: Finding) -> Site | None:
+    """Return the site of the bad candidate that became this sampled id, if one did."""
+    site, candidate = step.candidates.get(sampled.row, (None, sampled))
+    offset = sampled.column - window_start(candidate.column)
+    return site if offset >= 0 and candidate.window[offset:][:1] == (sampled.value,) else None
+
+
+def _follows_soon(step: StepState, chain: _Chain) -> bool:
+    if step.number is None or chain.number is None:
+        return step.serial == chain.serial
+    return step.number - chain.number <= _CHAIN_STEPS
+
+
+def _identity(verdict: Verdict, step: StepState) -> dict[str, Any]:
+    return {
+        "request_id": verdict.client_id,
+        "engine_request_id": verdict.request_id,
+        "step": verdict.step,
+        "policy": step.policy,
+        "cause": verdict.cause,
+        **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
+    }

@@ -1,57 +1,58 @@
 """Gives each site its place on the findings board, for good: captured graphs hold the numbers."""
 
-from typing import Any
-
-from tokensan.kernels.guard.board import SITES
-from tokensan.probes.guard.sites import Site, Table
+from tokensan.kernels.guard.board import MAX_SITES, SITES
+from tokensan.probes.errors import AdapterError
+from tokensan.probes.guard.sites import Index, Role, Site, Table
 from tokensan.tracer.records import Event
 
-_TARGET_HOPS = [
-    Event.ASYNC_OUTPUT,
-    Event.MODEL_INPUTS,
-    Event.EMBEDDING,
-    Event.RECOVERED,
-    Event.SAMPLER_OUTPUT,
-    Event.NEXT_TOKEN,
-]
-_DRAFTER_HOPS = [Event.NEXT_TOKEN, Event.ROTATION, Event.EMBEDDING, Event.DRAFT_OUTPUT]
-# Tables take half of the board at most. The rest share these two, and lose only their names.
-_OTHER_TABLES = [
-    Site(Event.EMBEDDING, "torch.embedding", table=Table(positional=positional))
-    for positional in (False, True)
-]
+# Tables have the start of the first page, so that capturing a lookup never allocates one.
+_TABLE_SITES = SITES // 2
 
 
 class SiteNumbers:
     def __init__(self) -> None:
-        self._sites: list[Site] = []
-        self._numbers: dict[Site, int] = {}
-        self._table_sites = 0
-        for site in _OTHER_TABLES:
-            self.number(site)
+        self.known: dict[tuple[Site, Role], int] = {}  # by the site and the role of its check
+        self._sites: dict[int, Site] = {}
+        self._tables = self._others = 0
+        # Tables that find no room share these, and lose only their names.
+        self._nameless = [
+            self._add_table(
+                Site(Event.EMBEDDING, "torch.embedding", False, Table(), Role.INPUT, each)
+            )
+            for each in (Index.TOKEN, Index.POSITION)
+        ]
 
-    def number(self, site: Site) -> int:
-        number = self._numbers.get(site)
-        if number is not None:
-            return number
-        sites = [site]
-        if site.table is not None:
-            if self._table_sites >= SITES // 2:
-                return self._numbers[_OTHER_TABLES[site.table.positional]]
-            sites.append(site._replace(drafter=True))  # a drafter may share the target's table
-            self._table_sites += 2
-        if len(self._sites) + len(sites) > SITES:
-            raise ValueError(f"the guard has room for {SITES} sites")
-        number = self._numbers[site] = len(self._sites)
-        self._sites += sites
+    def add(self, site: Site, role: Role, *, is_lookup: bool) -> int:
+        """Number a site. It takes `role`, that of the check made there, unless it has its own."""
+        complete = site._replace(role=site.role or role)
+        if is_lookup and self._tables < _TABLE_SITES:
+            number = self._add_table(complete)
+        elif is_lookup:
+            return self._nameless[site.index is not Index.TOKEN]
+        elif _TABLE_SITES + self._others < MAX_SITES:
+            number = _TABLE_SITES + self._others
+            self._sites[number] = complete
+            self._others += 1
+        else:
+            raise AdapterError(f"an engine may have {self._others} sites: make each `Site` once")
+        self.known[site, role] = number
         return number
 
-    def in_hop_order(self, numbers: list[int]) -> list[tuple[int, Site]]:
-        """As an id passes them: a replayed graph leaves no other record of the order."""
-        return sorted(((number, self._sites[number]) for number in numbers), key=_hop_order)
+    def __getitem__(self, number: int) -> Site:
+        return self._sites[number]
+
+    def in_hop_order(self, numbers: list[int]) -> list[int]:
+        """Sort sites as an id passes them. A replayed graph leaves no other record of the order."""
+        return sorted(numbers, key=lambda number: _hop_order(self._sites[number]))
+
+    def _add_table(self, site: Site) -> int:
+        """A drafter may share the target's table, and its lookups go to the next number."""
+        number = self._tables
+        self._sites[number], self._sites[number + 1] = site, site._replace(drafter=True)
+        self._tables += 2
+        return number
 
 
-def _hop_order(numbered: tuple[int, Site]) -> tuple[bool, int]:
-    _, site = numbered
-    order: list[Any] = _DRAFTER_HOPS if site.drafter else _TARGET_HOPS
-    return site.drafter, order.index(site.event) if site.event in order else len(order)
+def _hop_order(site: Site) -> tuple[bool, int, bool]:
+    starts_drafting = site.drafter and site.role is Role.NEXT_TOKEN
+    return site.drafter, 0 if starts_drafting else site.role or 0, site.table is not None

@@ -1,11 +1,34 @@
-"""What an adapter tells the guard: where it looks, and whose ids are there."""
+"""What an adapter tells the guard (where it looks, and whose ids are there), and the answer."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tokensan.tracer.policies import Stake
-from tokensan.tracer.records import Action, Cause
+from tokensan.tracer.records import Action, Cause, Name
+
+
+class Role(IntEnum):
+    """What the ids at a site are to the engine, in the order in which a step reaches them."""
+
+    PROMPT = 1  # a new request's prompt, or the ids in its parameters
+    PENALTY = 2  # they only pick the logits to penalise
+    HISTORY = 3  # a request's earlier output, on the host
+    INPUT = 4  # about to enter a model, or one of its tables
+    CANDIDATE = 5  # the sampler may yet pick them, as it may a recovered token
+    SAMPLED = 6
+    NEXT_TOKEN = 7  # the token that each request goes on from
+    DRAFT = 8
+
+
+class Index(Name):
+    """What the values at a site index."""
+
+    TOKEN = "token"
+    POSITION = "position"
+    LABEL = "label"
+    OTHER = "other"
 
 
 class Table(NamedTuple):
@@ -13,30 +36,33 @@ class Table(NamedTuple):
 
     name: str | None = None
     stored_rows: int = 0  # more than the bound where the vocabulary is padded
-    positional: bool = False
 
 
 class Site(NamedTuple):
-    event: str
+    """A place where ids are checked. Its role and its index decide what a bad one costs."""
+
+    event: str  # its name in the trace, and nothing more
     function: str  # where the probe sits
     drafter: bool = False  # its ids decide only the acceptance rate, and it runs after the output
     table: Table | None = None
-    stake: Stake | None = None  # what depends on its ids, where the finding does not tell
+    role: Role | None = None  # by default, that of the check which is made there
+    index: Index = Index.TOKEN  # type: ignore[assignment]  # hides `tuple.index`
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the engine knows of a request. It is asked for only on a fault."""
+
     client_id: str
     prompt: Sequence[int] = ()
     prompt_length: int = 0
     multimodal: bool = False
-    # The fields of its `faulty_request` record. Called on a fault only.
-    details: Callable[[], dict[str, Any]] = dict
+    details: Callable[[], dict[str, Any]] = dict  # the fields of its `faulty_request` record
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's requests by row. Findings may be read after the engine has reordered its own."""
+    """A step's requests by row. Give it copies: findings may be read some steps later."""
 
     request_ids: Sequence[str] = ()
     drafts: Mapping[str, Sized] = field(default_factory=dict)  # scheduled for each request
@@ -45,6 +71,14 @@ class Batch:
     def is_discarded(self, row: int) -> bool:
         rows = self.discarded
         return rows is not None and 0 <= row < len(rows) and bool(rows[row])
+
+
+class Stamp(NamedTuple):
+    """A scheduler's promise to act on a step's verdicts. It gives all ranks the same policy."""
+
+    number: int
+    policy: str
+    side_channel: str | None = None  # where ranks that return no output send their verdicts
 
 
 class Verdict(NamedTuple):
@@ -56,13 +90,15 @@ class Verdict(NamedTuple):
     action: Action
     stake: Stake
     column: int  # in the sampled row; 0 at other sites
-    position: int | None
-    value: int | None
+    position: int | None  # in the request's output; negative inside its prompt
+    value: int | None  # None for a valid id from a broken logits row
     bound: int
     cause: Cause
     site: str
     origin: str
     taints_cache: bool  # the request's KV may not be what its ids say
+    replaced_input: bool = False  # the KV from `position` on was computed from a substitute
+    id_reuse: int = 0  # how many earlier faulty requests of this process had the same id
 
     def describe(self) -> str:
         if self.value is None or 0 <= self.value < self.bound:

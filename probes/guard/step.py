@@ -1,54 +1,91 @@
 """One engine step, and the checks that an adapter can make in it.
 
-No check reads a device tensor on the host. Each repairs in place as the step's policy says; what
-it found is reported at once on the direct path, and at `Guard.collect` on the device path.
+No check reads a device tensor on the host. Each repairs in place as the step's policy says. What it
+found is reported at once on the direct path, and at `Session.collect` on the device path.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import operator
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from threading import get_ident
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokensan.kernels.guard.board import WINDOW, Finding, Health, Repair, window_start
+from tokensan.kernels.guard.board import WINDOW, Finding, Health, window_start
 from tokensan.kernels.guard.interface import Pass, Rows, Sampled
-from tokensan.probes.guard.sites import Batch, Site
+from tokensan.probes.errors import AdapterError, dispensable
+from tokensan.probes.guard.findings import Findings
+from tokensan.probes.guard.sites import Role, Site
+from tokensan.probes.guard.step_state import StepState
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import settings
 
-if TYPE_CHECKING:
-    from tokensan.probes.guard.session import Guard
-
-_REPAIRS = {Policy.TRACE: Repair.NONE, Policy.CLAMP: Repair.CLAMP}
+ID_TYPES = (torch.int32, torch.int64)
 _ONE_A_REQUEST = Rows()
-_NO_BATCH = Batch()
+_ENDED_BY_PLACEHOLDER = Sampled()
+
+running: dict[int, Step] = {}  # the step that each thread is in
+os.register_at_fork(after_in_child=running.clear)
 
 
-class Step:
+def current_step() -> Step | None:
+    """Return the step or dummy run that this thread is in, if any."""
+    return running.get(get_ident())
+
+
+class Step(StepState):
+    """Inside `with step:`, embedding lookups count as the step's, and a crash is recorded.
+
+    An engine that runs a step in several calls enters it once for each.
+    """
+
     def __init__(
-        self, guard: Guard, buffer: int, policy: Policy, number: int | None, watched: bool = False
+        self,
+        findings: Findings,
+        device: torch.device,
+        buffer: int,
+        policy: Policy,
+        number: int | None = None,
+        is_call: bool = False,
     ) -> None:
-        self._guard = guard
-        self.buffer = buffer
-        self.policy = policy
-        # `assert` repairs too: the error is raised on the host, never by a device-side assert.
-        self.repair = _REPAIRS.get(policy, Repair.REPLACE)
-        self.number = number
-        self.watched = watched
-        self.ran: set[Site] = set()  # if it is watched
-        self.is_collected = False
-        self.batch = _NO_BATCH
-        self.logits_width = 0
-        self.own_fields: dict[Site, dict[str, Any]] = {}  # for a site's record, should it have one
-        self.recovered: dict[int, tuple[Site, Finding]] = {}  # bad candidates, by row
-        self.sampled: dict[int, Finding] = {}
+        StepState.__init__(self, buffer, policy, number, is_call)
+        self.findings = findings
+        self.device = device
+        self.memo: Any = None  # for the adapter's own use
+        self.awaits_sampled = False  # logits were scanned, and their ids are still to be checked
+        self.ran: set[int] = set()  # if it is watched: the numbers of the sites that it passed
+        self.expected: set[str] = set()
+        self._outer: list[Step | None] = []
+        findings.give_buffer(self)
 
-    def check_inputs(self, site: Site, ids: Tensor, bound: int, rows: Rows) -> None:
-        """Flat ids on their way into a model, whose lookups are then told apart by `rows.ends`."""
-        role = Pass.DRAFTER if site.drafter else Pass.TARGET
-        self._guard.launch(self, "check_ids", site, ids, bound, rows, layout_role=role)
+    def __enter__(self) -> Step:
+        self.findings.on(self.device).enter(self)  # a replayed graph runs no Python
+        thread = get_ident()
+        self._outer.append(running.get(thread))
+        running[thread] = self
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (outer := self._outer.pop()) is None:
+            running.pop(get_ident(), None)
+        else:
+            running[get_ident()] = outer
+        if isinstance(error, Exception):
+            with dispensable("the record of a crash"):
+                self.findings.crashed(error)
+
+    def check_inputs(
+        self, site: Site, ids: Tensor, bound: int, rows: Rows = _ONE_A_REQUEST
+    ) -> None:
+        """Check a model's input ids. Its lookups then find each id's request by the same `rows`."""
+        layout_role = Pass.DRAFTER if site.drafter else Pass.TARGET
+        self._launch("check_ids", site, Role.INPUT, ids, bound, rows, layout_role=layout_role)
 
     def begin_drafter(self, device: torch.device, *, decoding: bool = False) -> None:
         """Count the lookups that follow as the drafter's, so that none of them fails a request.
@@ -57,34 +94,63 @@ class Step:
         its later passes, which have one id for each request and then padding.
         """
         requests = len(self.batch.request_ids) if decoding else 0
-        self._guard.on(device).launch(self, "begin_drafter", requests)
+        self.findings.on(device).launch(self, "begin_drafter", requests)
 
     def check_ids(self, site: Site, ids: Tensor, bound: int, rows: Rows = _ONE_A_REQUEST) -> None:
-        """Ids between the sampler and a model: [requests], [requests, drafts] or flat."""
-        self._guard.launch(self, "check_ids", site, ids, bound, rows)
+        """Check ids between the sampler and a model: [requests], [requests, drafts] or flat.
 
-    def observe_ids(self, site: Site, ids: Tensor, bound: int, rows: Rows) -> None:
-        """Like `check_ids`, with no repair. At the event RECOVERED they are candidates: a bad one
-        is a fault only if `check_sampled` then finds it in use, and is reported as its origin."""
-        self._guard.launch(self, "check_ids", site, ids, bound, rows, repair=False)
+        Right after `scan_logits` they are the ids that were sampled from those logits.
+        """
+        if site.drafter or rows.all_drafts:
+            self._launch("check_ids", site, Role.DRAFT, ids, bound, rows)
+        elif rows is _ONE_A_REQUEST and (
+            site.role is Role.SAMPLED or (site.role is None and self.awaits_sampled)
+        ):
+            self.check_sampled(site, ids, bound)
+        else:
+            self._launch("check_ids", site, Role.NEXT_TOKEN, ids, bound, rows)
+
+    def observe_ids(self, site: Site, ids: Tensor, bound: int, rows: Rows = _ONE_A_REQUEST) -> None:
+        """Look at candidates, such as recovered tokens, with no repair.
+
+        A bad one is a fault only if `check_sampled` finds it in use, and is then named as origin.
+        """
+        self._launch("check_ids", site, Role.CANDIDATE, ids, bound, rows, repair=False)
 
     def scan_logits(self, logits: Tensor, *, last: bool = True, first_row: int = 0) -> None:
-        """Logits as the sampler sees them: each request's last row, or those that verify drafts."""
+        """Scan logits as the sampler sees them: each request's last row, or the drafts' rows."""
+        if not isinstance(logits, Tensor) or logits.dim() != 2:
+            raise AdapterError(f"scan_logits takes [rows, vocabulary] logits, not {_kind(logits)}")
+        self.awaits_sampled = True
         if settings().logits:
             self.logits_width = logits.shape[-1]
-            device = self._guard.on(logits.device)
+            device = self.findings.on(logits.device)
             device.launch(self, "scan_logits", logits, last=last, first_row=first_row)
 
-    def check_sampled(self, site: Site, ids: Tensor, bound: int, sampled: Sampled) -> None:
-        """The sampler's [requests, width] output: the one place where a row may be cut."""
-        self._guard.launch(self, "check_sampled", site, ids, bound, sampled)
+    def check_sampled(
+        self, site: Site, ids: Tensor, bound: int, sampled: Sampled = _ENDED_BY_PLACEHOLDER
+    ) -> None:
+        """Check the sampler's output, [requests] or [requests, width]. Only it can cut a row."""
+        if isinstance(ids, Tensor) and ids.dim() == 1:
+            ids = ids.unsqueeze(-1)
+        self.awaits_sampled = False
+        self._launch("check_sampled", site, Role.SAMPLED, ids, bound, sampled)
 
-    def check_lookup(self, site: Site, ids: Tensor, bound: int) -> Tensor:
-        """Ids of any shape about to be embedded. Returns safe ones and leaves `ids` alone."""
-        self.own_fields.setdefault(site, {}).update(shape=ids.shape, dtype=ids.dtype)
+    def check_lookup(self, site: Site, ids: Tensor, bound: int, **own_fields: Any) -> Tensor:
+        """Return ids that are safe to embed, in any shape, and leave `ids` as they are."""
+        number = self.findings.sites.known.get((site, Role.INPUT))
+        if number is None:
+            number = self.findings.sites.add(site, Role.INPUT, is_lookup=True)
+        own_fields["shape"], own_fields["dtype"] = ids.shape, ids.dtype
+        self.own_fields[number] = self.own_fields[number + 1] = own_fields  # and the drafter's
         flat = ids if ids.dim() == 1 else ids.reshape(-1)
-        owned = self is not self._guard.calls
-        safe: Tensor = self._guard.launch(self, "check_lookup", site, flat, bound, owned=owned)
+        device = self.findings.on(ids.device)
+        safe: Tensor
+        safe, found = device.launch(
+            self, "check_lookup", number, flat, bound, owned=not self.is_call
+        )
+        if found:
+            self.findings.read(self)
         return ids if safe is flat else safe.view(ids.shape)
 
     def check_host_ids(
@@ -96,10 +162,12 @@ class Step:
         padding: Sequence[int] = (),
         **own_fields: Any,
     ) -> bool:
-        """One request's live ids in a host list, repaired in place. Returns whether any was bad.
+        """Check and repair one request's live ids in a Python list. Returns whether any was bad.
 
         `padding` is the rest of their row, which the record shows too.
         """
+        if not isinstance(ids, list):
+            raise AdapterError(f"check_host_ids takes a list, to repair in place, not {_kind(ids)}")
         if not ids or (min(ids) >= 0 and max(ids) < bound):
             return False
         bad = [column for column, value in enumerate(ids) if not 0 <= value < bound]
@@ -119,11 +187,61 @@ class Step:
             high=max(ids),
             window=(*ids, *padding)[window_start(bad[0]) :][:WINDOW],
         )
-        for column in bad if self.repair is not Repair.NONE else ():
+        site = site._replace(role=site.role or Role.HISTORY)
+        self.findings.report(self, site, finding, request_id, own_fields)
+        for column in bad if self.repair else ():
             ids[column] = self.replacement(ids[column], bound)
-        self._guard.report(self, site, finding, request_id, own_fields)
         return True
 
-    def replacement(self, value: int, bound: int) -> int:
-        """The id that a repair puts in a bad one's place."""
-        return min(max(value, 0), bound - 1) if self.repair is Repair.CLAMP else 0
+    def check_output(
+        self,
+        site: Site,
+        request_ids: Sequence[str],
+        rows: Sequence[list[int]],
+        bound: int,
+        tokenizer_size: int = sys.maxsize,
+    ) -> None:
+        """Check a whole step's output in Python lists, and notice ids that decode to no text."""
+        ids: list[int] = functools.reduce(operator.iadd, rows, [])  # twice as fast as `chain`
+        if not ids or (min(ids) >= 0 and max(ids) < min(bound, tokenizer_size)):
+            return
+        self.findings.read_up_to(self)  # so that a chain begins where its id was born
+        for request_id, row in zip(request_ids, rows, strict=False):
+            is_bad = self.check_host_ids(site, request_id, row, bound)
+            if not is_bad and row and max(row) >= tokenizer_size:
+                self.findings.reporter.notice_no_text(
+                    self, site, request_id, max(row), tokenizer_size
+                )
+
+    def expect(self, stages: Iterable[str]) -> None:
+        """Name the stages that this step has to pass, for the audit to check if it is `watched`."""
+        self.expected.update(stages)
+
+    def _launch(
+        self, check: str, site: Site, role: Role, ids: Tensor, bound: int, *args: Any, **kwargs: Any
+    ) -> None:
+        findings = self.findings
+        number = findings.sites.known.get((site, role))
+        if number is None:
+            _validate(site, ids, bound)
+            number = findings.sites.add(site, role, is_lookup=False)
+        if self.watched:
+            self.ran.add(number)
+        if findings.on(ids.device).launch(self, check, number, ids, bound, *args, **kwargs):
+            findings.read(self)
+
+
+def _validate(site: Site, ids: Tensor, bound: int) -> None:
+    """Refuse wrong arguments at a site's first check, so that later steps do not pay for it."""
+    if not isinstance(site, Site):
+        raise AdapterError(f"a check takes a `Site`, not {_kind(site)}")
+    if not isinstance(ids, Tensor) or ids.dtype not in ID_TYPES or ids.dim() not in (1, 2):
+        raise AdapterError(f"{site.function} must give 1-D or 2-D int32 or int64, not {_kind(ids)}")
+    if bound < 1:
+        raise AdapterError(f"{site.function} must give a bound of 1 or more, not {bound}")
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of {value.dtype} and shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -5,12 +5,14 @@ from types import ModuleType
 from typing import Any
 
 # In the key of every compile cache. Count it up when `graph_ops`, or their places, change.
-CACHE_TAG = "tokensan-2"
+CACHE_TAG = "tokensan-3"
 
 
 def tag_compile_cache() -> None:
-    """PyTorch keys its caches by the graph before our operators enter it. Untagged, a wrapped run
-    would load an unguarded graph, and an unwrapped one a graph whose operators it lacks."""
+    """Add our tag to PyTorch's cache keys, which it computes before our operators are in a graph.
+
+    Untagged, a wrapped run would load an unguarded graph, and an unwrapped run one it cannot run.
+    """
     from torch.compiler import config
 
     if hasattr(config, "cache_key_tag"):
@@ -18,7 +20,7 @@ def tag_compile_cache() -> None:
 
 
 def keep_cache_tag(codecache: ModuleType) -> None:
-    """The setting is lost in other threads, and when the program sets a tag of its own."""
+    """Add the tag to each key too: other threads, and a program's own tag, lose the setting."""
     collect = codecache.FxGraphHashDetails.__init__
 
     @functools.wraps(collect)

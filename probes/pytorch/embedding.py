@@ -10,15 +10,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from tokensan.probes.errors import DeliberateStop
 from tokensan.probes.attaching.patching import Coverage, announce
-from tokensan.probes.guard.session import the_guard
+from tokensan.probes.errors import DeliberateStop, report_skipped_probe
+from tokensan.probes.guard.step import ID_TYPES, current_step
 from tokensan.probes.pytorch import graph_ops, lookups
 from tokensan.probes.pytorch.compile_cache import tag_compile_cache
 from tokensan.tracer.settings import settings
-
-# Source files of the layers that check their own ids inside a compiled graph.
-checking_layers: list[str] = []
 
 _embedding = torch._C._VariableFunctions.embedding
 _renorm = functional._no_grad_embedding_renorm_  # type: ignore[attr-defined]
@@ -70,7 +67,7 @@ embedding.__module__ = "torch"
 
 
 def is_readable(ids: Tensor) -> bool:
-    """Whether `ids` is a dense integer tensor with values, on a device that the guard knows."""
+    """Return whether `ids` is a dense integer tensor with values, on a CPU or a GPU."""
     return (
         type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__
         and _fits(ids)
@@ -79,18 +76,18 @@ def is_readable(ids: Tensor) -> bool:
 
 
 def _must_look_first() -> bool:
-    step = the_guard().step
+    step = current_step()
     return settings().backend == "triton" or (step is not None and step.watched)
 
 
 def _checked(weight: Tensor, ids: Any) -> Any:
-    """Safe ids, or `ids` itself: if they are clean, or if the call is PyTorch's to judge."""
+    """Return safe ids: `ids` itself if they are clean, or of a kind that is left to PyTorch."""
     try:
         return _route(weight, ids)
     except DeliberateStop:
         raise
     except Exception as error:
-        lookups.skip_after(error)
+        report_skipped_probe(lookups.FUNCTION, error)
         return ids
 
 
@@ -117,7 +114,7 @@ def _route(weight: Tensor, ids: Any) -> Any:
 
 
 def _checked_dtensor(weight: Tensor, ids: Any) -> Any:
-    """Checked against the whole table: a sharded one would answer a bad id with zeros."""
+    """Check against the whole table: a sharded one would answer a bad id with zeros."""
     local = ids.to_local()
     safe = _checked(weight, local)
     if safe is local:
@@ -128,22 +125,24 @@ def _checked_dtensor(weight: Tensor, ids: Any) -> Any:
 
 def _fits(ids: Tensor) -> bool:
     dense = ids.layout is torch.strided and not ids.is_nested
-    return dense and ids.dtype in lookups.ID_TYPES and (ids.is_cuda or ids.is_cpu)
+    return dense and ids.dtype in ID_TYPES and (ids.is_cuda or ids.is_cpu)
 
 
 def _exporting() -> bool:
-    """What is exported or traced must run where tokensan is not installed."""
+    """Return whether a graph is being exported or traced, to run where tokensan may not be."""
     return torch._C._is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def _inside_checking_layer() -> bool:
     stack = torch.fx.traceback.get_current_meta().get("stack_trace") or ""
-    return any(f'"{file}"' in stack for file in checking_layers)
+    return "in guard_lookup" in stack
 
 
 def _is_input(weight: Tensor) -> bool:
-    """The operator takes the table only to name it at a fault: one that the graph computes is left
-    out, or it would have to be computed whole."""
+    """Return whether the table is an input of the graph that is being compiled.
+
+    The operator takes it only to name it at a fault, which is not worth computing one whole.
+    """
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
     mode = get_proxy_mode()
@@ -154,7 +153,7 @@ def _is_input(weight: Tensor) -> bool:
 
 
 def _safe_renorm(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Any:
-    """`max_norm` indexes the table first. The lookup that follows is left to meet a bad id."""
+    """Clamp the ids that `max_norm` indexes by, and leave the fault to the lookup that follows."""
     if not _exporting() and _fits(ids) and weight.shape[0] > 0:
         ids = ids.clamp(0, weight.shape[0] - 1)
     return _renorm(weight, ids, max_norm, norm_type)

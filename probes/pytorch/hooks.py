@@ -5,22 +5,24 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tokensan.kernels.guard.torch_kernels import in_range
-from tokensan.probes.errors import DeliberateStop
-from tokensan.probes.guard.ledger import Ledger
-from tokensan.probes.guard.session import Guard, the_guard
+from tokensan.probes.errors import DeliberateStop, report_skipped_probe
+from tokensan.probes.guard.ledger import Ledger, Scheduler
 from tokensan.probes.guard.sites import Site
-from tokensan.probes.pytorch import lookups, tables
-from tokensan.tracer.records import Event
+from tokensan.probes.guard.step import ID_TYPES
+from tokensan.probes.pytorch import tables
+from tokensan.probes.pytorch.calls import calls
+from tokensan.tracer.records import Action, Event
 from tokensan.tracer.settings import settings
+from tokensan.tracer.write.switch import current_policy
 
 _SITE_NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
 # Events that came after the first release are left free: a program may already use their names.
 _LATER_EVENTS = (Event.PARAMETERS, Event.PROMPT, Event.PENALTIES, Event.CRASH)
 _RESERVED = frozenset(event.value for event in Event if event not in _LATER_EVENTS)
+_ENDS_THE_REQUEST = (Action.FAILED, Action.RAISED)
 
 
 class Checked(NamedTuple):
@@ -47,13 +49,13 @@ def check_ids(
     except DeliberateStop:
         raise
     except Exception as error:
-        lookups.skip_after(error, site)
+        report_skipped_probe(site, error)
         return Checked(ids, {})
 
 
 def _validate(ids: Tensor, bound: int, site: str, request_ids: Sequence[str] | None) -> None:
     settings()
-    if not isinstance(ids, Tensor) or ids.dtype not in lookups.ID_TYPES:
+    if not isinstance(ids, Tensor) or ids.dtype not in ID_TYPES:
         given = getattr(ids, "dtype", type(ids).__name__)
         raise TypeError(f"ids must be a tensor of int32 or int64, not {given}")
     if bound < 1:
@@ -67,30 +69,31 @@ def _validate(ids: Tensor, bound: int, site: str, request_ids: Sequence[str] | N
 
 
 def _check_call(site: Site, ids: Tensor, bound: int) -> Checked:
-    guard, values = the_guard(), ids.reshape(-1).tolist()
-    with guard.lock:
-        guard.calls.check_host_ids(site, None, values, bound, caller=tables.caller())
-        lookups.settle_calls(guard)
+    values, caller = ids.reshape(-1).tolist(), tables.caller()
+    with calls().findings.lock:
+        calls().step.check_host_ids(site, None, values, bound, caller=caller)
+        calls().settle()
     return Checked(ids.new_tensor(values).view(ids.shape), {})
 
 
 def _check_requests(site: Site, ids: Tensor, bound: int, request_ids: Sequence[str]) -> Checked:
-    # A guard of its own: these verdicts are the caller's to act on, and not an adapter's.
-    guard, rows = Guard(), ids.reshape(len(ids), -1).tolist()
-    step, caller = guard.dummy, _Caller()
-    for request_id, row in zip(request_ids, rows, strict=True):
-        step.check_host_ids(site, str(request_id), row, bound, caller=tables.caller())
-    ledger = Ledger()
-    ledger.before_delivery(guard.collect(step), caller)
+    rows, line, findings = ids.reshape(len(ids), -1).tolist(), tables.caller(), calls().findings
+    with findings.lock:
+        step = calls().host_step(current_policy(), is_call=False)
+        for request_id, row in zip(request_ids, rows, strict=True):
+            step.check_host_ids(site, str(request_id), row, bound, caller=line)
+        verdicts = findings.take_up_to(step)
+        ended = (each.request_id for each in verdicts if each.action in _ENDS_THE_REQUEST)
+        findings.reporter.end(filter(None, ended))
+    ledger, caller = Ledger(), _Caller()
+    ledger.before_delivery(verdicts, caller)
     caller.running = False  # the ledger writes a request's outcome when it ends
     ledger.after_delivery(caller)
-    return Checked(
-        torch.tensor(rows, dtype=ids.dtype).view(ids.shape).to(ids.device), caller.failed
-    )
+    return Checked(ids.new_tensor(rows).view(ids.shape), caller.failed)
 
 
-class _Caller:
-    """Stands where the ledger expects a scheduler."""
+class _Caller(Scheduler):
+    """Stands where the ledger expects a scheduler, and leaves the failing to the caller."""
 
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}
@@ -98,12 +101,6 @@ class _Caller:
 
     def is_running(self, request_id: str) -> bool:
         return self.running and request_id not in self.failed
-
-    def delivered(self, request_id: str) -> int:
-        return 0
-
-    def evict(self, request_id: str) -> None:
-        """There is no cache to evict from."""
 
     def fail(self, request_id: str, reason: str) -> None:
         self.failed[request_id] = reason

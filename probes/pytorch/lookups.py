@@ -1,5 +1,4 @@
-"""Checks ids on their way into a table, on behalf of whoever owns them: the requests of an
-engine's step, or else the call itself."""
+"""Checks ids on their way into a table, for the requests of an engine's step or for the call."""
 
 import functools
 import threading
@@ -11,19 +10,18 @@ import torch
 from torch import Tensor
 
 from tokensan.kernels.guard.torch_kernels import in_range
-from tokensan.probes.errors import DeliberateStop, report_own_error, stop_engine
+from tokensan.probes.errors import DeliberateStop, report_skipped_probe
 from tokensan.probes.guard.device import is_capturing
-from tokensan.probes.guard.ledger import error_for
-from tokensan.probes.guard.session import Guard, the_guard
-from tokensan.probes.guard.sites import Site, Table
-from tokensan.probes.guard.step import Step
+from tokensan.probes.guard.session import newest_session, sessions
+from tokensan.probes.guard.sites import Index, Role, Site, Table
+from tokensan.probes.guard.step import ID_TYPES, Step, current_step, running
 from tokensan.probes.pytorch import tables
-from tokensan.tracer.records import Action, Event
-from tokensan.tracer.settings import settings
+from tokensan.probes.pytorch.calls import calls
+from tokensan.tracer.policies import Policy
+from tokensan.tracer.records import Event
 from tokensan.tracer.write.writer import warn_once
 
 FUNCTION = "torch.embedding"
-ID_TYPES = (torch.int32, torch.int64)
 _REMEMBERED_TABLES = 256
 
 
@@ -32,161 +30,154 @@ class _Enclosing(threading.local):
 
 
 enclosing = _Enclosing()
-_sites: dict[object, Site] = {}
+_sites: dict[object, Site] = {}  # no LRUCache: it is read at every lookup, from any thread
 _ready_for_capture: set[torch.device] = set()
 
 
 def check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
-    """Ids that are safe for `torch.embedding`; `ids` is never changed. Outside an engine's step
-    this may raise `InvalidTokenError`."""
+    """Return ids that are safe for `torch.embedding`, and leave `ids` as they are.
+
+    Outside an engine's step this may raise `InvalidTokenError`.
+    """
     try:
-        guard = the_guard()
-        step = guard.step if guard.thread == threading.get_ident() else None
+        step = current_step()
         if is_capturing(ids.device):
-            return _capture(guard, step, _site_of(weight), ids, rows)
-        if step is not None and guard.is_late(ids.device):
+            return _capture(step, _site_of(weight), ids, rows)
+        if step is not None and step.findings.on(ids.device).kernels.late:
             return step.check_lookup(_site_of(weight), ids, rows)
-        if ids.is_cuda and ids.device not in _ready_for_capture:
-            _prepare_for_capture(guard, ids.device)
+        if ids.is_cuda and ids.device not in _ready_for_capture and not sessions:
+            _prepare_for_capture(ids.device)
         if in_range(ids, rows):
             if step is not None and step.watched:  # the audit looks for the check's mark
                 step.check_lookup(_site_of(weight), ids, rows)
             return ids
         if step is None:
-            return _check_call(guard, ids, rows, tables.table_of(weight, thorough=True))
+            return _check_call(ids, rows, *tables.table_of(weight, thorough=True))
         site = _site_of(weight)
-        step.own_fields[site] = {"module": site.table and site.table.name}
-        step.own_fields[site]["caller"] = tables.caller()
-        return step.check_lookup(site, ids, rows)
+        name = site.table and site.table.name
+        return step.check_lookup(site, ids, rows, module=name, caller=tables.caller())
     except DeliberateStop:
         raise
     except Exception as error:
-        skip_after(error)
+        report_skipped_probe(FUNCTION, error)
         return ids
 
 
 def check_layer(ids: Tensor, bound: int, stored_rows: int, name: str, function: str) -> Tensor:
-    """Like `check_table`, for an engine's own embedding layer. No bad id makes it raise."""
+    """Return ids that are safe for an engine's own embedding layer. No bad id makes it raise."""
     try:
-        guard = the_guard()
         site = _layer_site(stored_rows, name, function)
-        if not guard.adapted:
-            _observe(guard, site, ids, bound)
+        step = current_step() or _step_of_helper_thread()
+        if step is None:
+            _observe(site, ids, bound)
             return ids
-        step = guard.step or guard.unattended
         if is_capturing(ids.device):
-            return _capture(guard, step, site, ids, bound)
+            return _capture(step, site, ids, bound)
         return step.check_lookup(site, ids, bound)
     except Exception as error:
-        skip_after(error, function)
+        report_skipped_probe(function, error)
         return ids
 
 
-def skip_after(error: Exception, function: str = FUNCTION) -> None:
-    """The probe's own error costs its check, and stops the program only in strict mode."""
-    report_own_error(f"the probe at {function}", error)
-    if settings().strict:
-        raise stop_engine("strict", f"the probe at {function} failed") from error
+def _step_of_helper_thread() -> Step | None:
+    """Return the only running step, since an engine may run its model on other threads."""
+    steps = set(running.values())
+    if len(steps) == 1:
+        return steps.pop()
+    session = newest_session()
+    return session.unattended if session else None
 
 
-def settle_calls(guard: Guard, device: torch.device | None = None, where: str = "") -> None:
-    """Report what the checks of `guard.calls` have found, and raise if the policy says so."""
-    if device is not None and device.type == "cuda":
-        torch.cuda.synchronize(device)
-    verdict = guard.collect_calls()
-    if verdict is not None and verdict.action is Action.RAISED:
-        error = error_for(verdict)
-        error.args = (f"{error}{where}",)
-        raise error from None
-
-
-def _check_call(guard: Guard, ids: Tensor, rows: int, table: Table) -> Tensor:
+def _check_call(ids: Tensor, rows: int, name: str | None, index: Index) -> Tensor:
     # The name travels beside the site, as a program may have more tables than the guard has sites.
-    site = Site(Event.EMBEDDING, FUNCTION, table=Table(positional=table.positional))
+    site = _site(FUNCTION, Table(), index)
     flat = ids.reshape(-1).long()
-    fields = {"module": table.name, "caller": tables.caller()}
-    if not table.positional:
+    fields = {"module": name, "caller": tables.caller()}
+    if index is Index.TOKEN:
         fields["supplied_as"] = tables.supplied_as(int(flat[(flat < 0) | (flat >= rows)][0]))
-    with guard.lock:
-        step = guard.calls
-        step.own_fields[site] = fields
+    with calls().findings.lock:
         try:
-            safe = step.check_lookup(site, ids, rows)
-            settle_calls(guard, ids.device, f", in the table {table.name}" if table.name else "")
+            safe = calls().step.check_lookup(site, ids, rows, **fields)
+            calls().settle(ids.device, f", in the table {name}" if name else "")
         finally:
-            step.own_fields.pop(site, None)
+            calls().step.own_fields.clear()
     return safe
 
 
-def _observe(guard: Guard, site: Site, ids: Tensor, bound: int) -> None:
-    """No adapter fits this engine, so a repair would pass wrong text on with nobody to fail."""
+def _observe(site: Site, ids: Tensor, bound: int) -> None:
+    """Only record a bad id: no adapter fits this engine, so no request could be failed."""
     warn_once("layer", "warning: no adapter fits this model runner; embeddings are only observed")
     if not is_capturing(ids.device) and not in_range(ids, bound):
-        values = ids.reshape(-1).tolist()
-        guard.unattended.check_host_ids(site, None, values, bound, shape=ids.shape, dtype=ids.dtype)
+        step, values = calls().host_step(Policy.TRACE, is_call=True), ids.reshape(-1).tolist()
+        step.check_host_ids(site, None, values, bound, shape=ids.shape, dtype=ids.dtype)
+
+
+def _site(function: str, table: Table, index: Index) -> Site:
+    return Site(Event.EMBEDDING, function, table=table, role=Role.INPUT, index=index)
 
 
 def _site_of(weight: Tensor | None) -> Site:
-    """The device path must know a table before it finds anything, so each is looked up once."""
+    """Return a table's site. The device path needs it before any fault, so it is remembered."""
     plain = weight is not None and type(weight) in (Tensor, torch.nn.Parameter)
     key = (weight.data_ptr(), weight.shape) if weight is not None and plain else id(weight)
     site = _sites.get(key)
     if site is None:
         if len(_sites) >= _REMEMBERED_TABLES:
             _sites.clear()
-        table = tables.table_of(weight, thorough=False)
-        site = _sites[key] = Site(Event.EMBEDDING, FUNCTION, table=table)
+        name, index = tables.table_of(weight, thorough=False)
+        site = _sites[key] = _site(FUNCTION, Table(name), index)
     return site
 
 
 @functools.cache
 def _layer_site(stored_rows: int, name: str, function: str) -> Site:
-    table = Table(name, stored_rows, tables.is_positional(name))
-    return Site(Event.EMBEDDING, function, table=table)
+    return _site(function, Table(name, stored_rows), tables.index_of(name))
 
 
-def _capture(guard: Guard, step: Step | None, site: Site, ids: Tensor, bound: int) -> Tensor:
+def _capture(step: Step | None, site: Site, ids: Tensor, bound: int) -> Tensor:
     """Put the check into a CUDA graph, where it runs at every replay."""
-    ready = guard.adapted or ids.device in _ready_for_capture
-    if not (ready and guard.on(ids.device).kernels.capturable):
-        reason = "the Triton backend is off" if ready else "no eager run came before its capture"
+    if step is None and (session := newest_session()) is not None:
+        step = session.dummy
+    elif step is None and ids.device in _ready_for_capture:
+        _settle_before_replays()
+        step = calls().step
+    state = step.findings.devices.get(ids.device) if step else None
+    if step is None or state is None or not state.kernels.capturable:
+        reason = "the Triton backend is off" if state else "no eager run came before its capture"
         warn_once("capture", f"warning: a CUDA graph's embeddings are unguarded: {reason}")
         return ids
-    if step is None and not guard.adapted:
-        _settle_before_replays()
-        step = guard.calls
-    return (step or guard.dummy).check_lookup(site, ids, bound)
+    return step.check_lookup(site, ids, bound)
 
 
-def _prepare_for_capture(guard: Guard, device: torch.device) -> None:
+def _prepare_for_capture(device: torch.device) -> None:
     """Allocate and compile now what a capture could not."""
 
     def launch_once() -> None:
-        site = Site(Event.EMBEDDING, FUNCTION, table=Table())
+        site = _site(FUNCTION, Table(), Index.TOKEN)
         torch.cuda.set_device(device)  # a new thread starts on GPU 0
         for dtype in ID_TYPES:
-            guard.calls.check_lookup(site, torch.zeros(1, dtype=dtype, device=device), 1)
+            calls().step.check_lookup(site, torch.zeros(1, dtype=dtype, device=device), 1)
         torch.cuda.synchronize(device)
 
     _ready_for_capture.add(device)
-    if not guard.adapted:
-        # torch.compile warms up with this thread's allocations going to a graph's private pool.
-        with ThreadPoolExecutor(1) as elsewhere:
-            elsewhere.submit(launch_once).result()
+    # torch.compile warms up with this thread's allocations going to a graph's private pool.
+    with ThreadPoolExecutor(1) as elsewhere:
+        elsewhere.submit(launch_once).result()
 
 
 @functools.cache
 def _settle_before_replays() -> None:
-    """A replay runs no probe, so with no adapter its findings wait for the next one."""
+    """Read a replay's findings at the next one: with no adapter, nothing else would."""
     replay: Callable[..., Any] = torch.cuda.CUDAGraph.replay
 
     @functools.wraps(replay)
     def settled_replay(*args: Any, **kwargs: Any) -> Any:
-        guard = the_guard()
-        if not guard.adapted:
-            guard.enter_calls()
-            if not guard.is_clean():
-                settle_calls(guard, torch.device("cuda"), ", in an earlier replay of a CUDA graph")
+        if current_step() is None:
+            state = calls()
+            for device in tuple(state.findings.devices.values()):
+                device.enter(state.step)  # brings the policy in force to the graph
+            if not state.findings.is_clean():
+                state.settle(torch.device("cuda"), ", in an earlier replay of a CUDA graph")
         return replay(*args, **kwargs)
 
     torch.cuda.CUDAGraph.replay = settled_replay  # type: ignore[method-assign]

@@ -1,5 +1,7 @@
-"""What the Python stack tells of an embedding lookup: the table's name, the caller's line, and
-whether the caller brought the id. Walking it is slow, so no clean call does so more than once."""
+"""Reads from the Python stack a table's name, the caller's line, and where the id came in.
+
+Walking the stack is slow, so a clean call does it at most once for each table.
+"""
 
 import os
 import re
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokensan.probes.guard.sites import Table
+from tokensan.probes.guard.sites import Index
 
 _POSITIONAL = re.compile(r"(^|_)(wpe|position(s|al)?|pos_emb[a-z]*|token_type)(_|\d|$)")
 _MODULE_CALLS = ("_call_impl", "__call__", "forward")
@@ -22,14 +24,17 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
-def is_positional(name: str) -> bool:
-    """Whether the last word of a dotted name, or a class name, is that of a position table."""
-    last = name.rstrip(".0123456789").rpartition(".")[2]  # an index in a list says nothing
-    return bool(_POSITIONAL.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", last).lower()))
+def index_of(*names: str) -> Index:
+    """Return what a table is indexed by, going by the last word of its dotted or class names."""
+    for name in names:
+        last = name.rstrip(".0123456789").rpartition(".")[2]  # an index in a list says nothing
+        if _POSITIONAL.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", last).lower()):
+            return Index.POSITION
+    return Index.TOKEN
 
 
-def table_of(weight: Tensor | None, *, thorough: bool) -> Table:
-    """Names `weight` by its path in the outermost module that holds it.
+def table_of(weight: Tensor | None, *, thorough: bool) -> tuple[str | None, Index]:
+    """Return the path of `weight` in the outermost module that holds it, and its kind of index.
 
     Reading a frame's variables keeps them alive as long as the frame, so only a `thorough` search,
     which is for faults, looks beyond the modules that are running.
@@ -59,11 +64,11 @@ def table_of(weight: Tensor | None, *, thorough: bool) -> Table:
     if running and isinstance(running[0], nn.Embedding):  # it computes its weight at each call
         paths = (path for path, module in roots[0].named_modules() if module is running[0])
         return _table(next(paths, ""), running[0], "weight")
-    return Table()
+    return None, Index.TOKEN
 
 
 def caller() -> str | None:
-    """The innermost line of the user's own code or, if there is none, of a library's."""
+    """Return the innermost line of the user's own code or, if there is none, of a library's."""
     fallback = None
     for frame in _frames():
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
@@ -78,7 +83,7 @@ def caller() -> str | None:
 
 
 def supplied_as(value: int) -> str | None:
-    """Where `value` stands in what the outermost model was called with, or in its configuration."""
+    """Return the outermost model's argument or setting that holds `value`, if one does."""
     for frame in reversed(list(_frames())):
         model = _receiver(frame)
         if model is None:
@@ -100,16 +105,16 @@ def supplied_as(value: int) -> str | None:
     return None
 
 
-def _table(path: str, module: nn.Module, attribute: str) -> Table:
+def _table(path: str, module: nn.Module, attribute: str) -> tuple[str, Index]:
     kind = type(module).__name__
     name = ".".join(part for part in path.split(".") if part not in ("", "_orig_mod")) or kind
     if attribute != "weight":
-        return Table(f"{name}.{attribute}", positional=is_positional(attribute))
-    return Table(name, positional=is_positional(name) or is_positional(kind))
+        return f"{name}.{attribute}", index_of(attribute)
+    return name, index_of(name, kind)
 
 
 def _frames() -> Iterator[FrameType]:
-    """Innermost first."""
+    """Yield the stack's frames but for our own, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not (frame.f_globals.get("__name__") or "").startswith("tokensan.probes."):
@@ -118,7 +123,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _receiver(frame: FrameType) -> nn.Module | None:
-    """The module whose method runs in `frame`, perhaps through a decorator."""
+    """Return the module whose method runs in `frame`, perhaps through a decorator."""
     code = frame.f_code
     if code.co_argcount:
         first = frame.f_locals.get("self") if code.co_varnames[0] == "self" else None
@@ -141,7 +146,7 @@ def _is_module(value: object) -> bool:
 
 
 def _is_same(held: Tensor | None, weight: Tensor | None) -> bool:
-    """A compiled graph is given an alias of the parameter."""
+    """Return whether two tensors are one: a compiled graph gets an alias of the parameter."""
     if held is None or weight is None or held is weight:
         return held is weight
     plain = type(held) in (Tensor, nn.Parameter) and type(weight) in (Tensor, nn.Parameter)

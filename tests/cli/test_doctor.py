@@ -1,6 +1,6 @@
+import pytest
+
 from tests.support.wrapped import TOKENSAN, finish, install_adapter
-from tokensan.probes.adapters.vllm.adapter import PARTS
-from tokensan.probes.attaching.targets import TARGETS
 
 
 def line(result, name):
@@ -28,5 +28,21 @@ def test_each_problem_is_named_and_fails_the_check(tmp_path):
     assert result.stdout.endswith("2 problems found\n")
 
 
-def test_every_module_that_a_vllm_probe_is_meant_for_is_watched():
-    assert {probe.module for probes in PARTS.values() for probe in probes} <= TARGETS.keys()
+@pytest.mark.parametrize(
+    "attach", ["attach = Adapter('theirs', PROBES)", "def attach(module): put_on(PROBES, module)"]
+)
+@pytest.mark.parametrize(
+    ("probe", "problem"),
+    [
+        ("'colorsys', 'rgb_to_hsv'", None),
+        ("'colorsys', 'rgb_to_hvs'", "colorsys has no function rgb_to_hvs"),
+        ("'coloursys', 'rgb_to_hsv'", "coloursys is not imported"),
+        ("'colorsys', 'rgb_to_hsv', needs=('ONE_FIFTH',)", "colorsys has no ONE_FIFTH"),
+    ],
+)
+def test_a_misspelt_probe_of_another_package_fails_the_check(tmp_path, attach, probe, problem):
+    source = "from tokensan.probes import Adapter, Probe, attach as put_on\n"
+    install_adapter(tmp_path, "colorsys", f"{source}PROBES = [Probe('mine', {probe})]\n{attach}")
+    result = finish([*TOKENSAN, "doctor", "--check"], tmp_path, PYTHONPATH=tmp_path)
+    expected = f"does not attach: mine: {problem}" if problem else "attaches"
+    assert (result.returncode, line(result, "colorsys")) == (bool(problem), expected)

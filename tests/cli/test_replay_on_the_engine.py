@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.support.engine import TRIGGER, VOCAB_SIZE, defect_flags, server, write_tiny_model
-from tests.support.traces import jsonl, read_records, tokensan
+from tests.support.traces import jsonl, tokensan
+from tokensan.tracer.read.reader import read_records
 from tokensan.tracer.records import Event
 
 

@@ -202,7 +202,7 @@ def test_kv_of_a_clamped_input_stays_out_of_the_prefix_cache(model, expected, tm
 def test_an_error_in_a_probe_is_reported_and_serving_goes_on(
     model, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(builtin.Adapter, "next_tokens", lambda *_: 1 / 0)
+    monkeypatch.setattr(builtin.Listener, "next_tokens", lambda *_: 1 / 0)
     with guarded(tmp_path, "drop") as guard:
         assert generate(guard(new_engine(model)), SHORT)[0].token_ids == expected
     assert stored(tmp_path, "probe_error")[0]["error"] == "ZeroDivisionError"

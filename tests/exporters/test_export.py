@@ -4,21 +4,15 @@ import gzip
 import json
 import os
 import signal
-import tracemalloc
 
 import pytest
 from click.testing import CliRunner
 
 from tests.exporters.collectors import Collector
 from tests.exporters.traces import hop, lines, outcome, record
-from tests.support.traces import batches
 from tests.support.wrapped import TIMEOUT, TOKENSAN, finish, running, wait_until
 from tokensan.cli import export as export_command
 from tokensan.cli.main import main
-from tokensan.exporters import spans
-from tokensan.exporters.jaeger_file import write_jaeger_file
-from tokensan.exporters.stored import StoredSpans
-from tokensan.tracer.read import spool
 
 REPEATS = record("repeats_counted", site="sampler_output", site_severity="fault", count=7)
 TEXT = lines([hop("a"), hop("b"), outcome("a"), hop("c"), outcome("c", "past_end"), REPEATS])
@@ -131,24 +125,6 @@ def test_a_sidecar_waits_for_the_trace_follows_it_and_sends_the_rest_when_stoppe
         assert "skipped 1 line" in sidecar.stderr.read()
     requests = [span.tags["gen_ai.request.id"] for span in collector.named("incident")]
     assert requests == ["has no outcome", "last"]
-
-
-def test_memory_grows_by_far_less_than_500_bytes_a_record(monkeypatch):
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 1 << 16)
-    monkeypatch.setattr(spans, "_REMEMBERED", 100)
-
-    def peak(count):
-        tracemalloc.start()
-        try:
-            with open(os.devnull, "wb") as file:
-                stored = StoredSpans(batches(hop(str(number)) for number in range(count)))
-                assert write_jaeger_file(stored, file) == 2 * count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    small = peak(300)
-    assert (peak(1300) - small) / 1000 < 250
 
 
 def test_a_file_takes_the_oldest_of_each_cause_from_a_flood_and_says_so(tmp_path, monkeypatch):

@@ -8,19 +8,19 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from tests.exporters.traces import CHAIN, hop, outcome, record
-from tests.support.traces import batches
-from tokensan.exporters.collector import as_sdk_span
+from tests.support.traces import assemble
+from tokensan.exporters.collector import Recorder
 from tokensan.exporters.jaeger_file import write_jaeger_file
 from tokensan.exporters.spans import MAX_TAG_LENGTH, SpanBuilder
 from tokensan.exporters.stored import StoredSpans
-from tokensan.tracer.read.incidents import IncidentTracker
 from tokensan.tracer.read.schema import conform
+from tokensan.tracer.read.tracker import IncidentTracker
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
 def spans_of(*records):
-    return list(StoredSpans(batches(records)))
+    return list(StoredSpans(assemble(records)))
 
 
 def jaeger_file(spans):
@@ -80,7 +80,7 @@ def test_an_incident_that_resumes_joins_the_root_already_sent():
         for each in part:
             tracker.add(each)
         (incident,) = tracker.flush()
-        live += builder.of_incident(incident, incident.hops, tracker.history)
+        live += builder.of_incident(incident, tracker.history)
     assert len(live) == 3
     assert ids(live) == ids(spans_of(*parts[0], *parts[1]))
 
@@ -95,7 +95,7 @@ def test_an_incident_joins_its_callers_trace_sampled_or_not(flags):
     root, child = spans_of(request, hop("a"))
     assert root.trace_id == child.trace_id == int(TRACE, 16)
     assert root.parent_id == int(PARENT, 16)
-    assert as_sdk_span(root).context.trace_flags.sampled
+    assert Recorder().record([root])[0].context.trace_flags.sampled
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_whatever_the_reader_lets_through_can_be_exported(event, fields):
     odd = hop("a", event) | fields
     conform(odd)
     spans = spans_of(odd, hop("a"))
-    assert encode_spans([*map(as_sdk_span, spans)]).SerializeToString()
+    assert encode_spans(Recorder().record(spans)).SerializeToString()
     assert jaeger_file(spans)
     for span in spans:
         for text in (span.name, span.error or "", *span.tags, *map(str, span.tags.values())):

@@ -39,8 +39,7 @@ def kernel_stores():
 
     def record(builder, pointers, values, mask, *args, **kwargs):
         for pointer, value in zip(pointers.data.flat, values.data.flat, strict=True):
-            for name in ("slots", "dirty"):
-                array = getattr(board, name)
+            for name, array in enumerate(board.place(SITE)[:2]):
                 index = (int(pointer) - array.data_ptr()) // array.element_size()
                 if 0 <= index < array.numel():
                     programs[builder.grid_idx[0]].append((name, index, int(value)))
@@ -62,7 +61,7 @@ def findings_under(schedule, programs):
     def store_next(row):
         if waiting[row]:
             name, index, value = waiting[row].popleft()
-            getattr(board, name).view(-1)[index] = value
+            board.place(SITE)[name].view(-1)[index] = value
 
     def between_lines(frame, event, _):
         if frame.f_code.co_filename != Board.take.__code__.co_filename:

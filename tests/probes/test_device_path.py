@@ -13,8 +13,9 @@ from tests.support.bare_guard import INPUTS, TOKENS, BareGuard, V, configured
 from tokensan.kernels.guard import programs
 from tokensan.kernels.guard.interface import Rows
 from tokensan.kernels.guard.triton_kernels import TritonKernels
+from tokensan.probes import Stage
 from tokensan.probes.errors import EngineStopped
-from tokensan.probes.guard import audit, device
+from tokensan.probes.guard import device
 from tokensan.probes.guard.ranks import relay
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
@@ -138,23 +139,20 @@ class TestDraftersLookups:
 
 
 @pytest.mark.parametrize("bare", ["torch", "triton"], indirect=True)
-@pytest.mark.parametrize(("embeds", "missing"), [(True, []), (False, [audit.EMBEDDING])])
+@pytest.mark.parametrize(("embeds", "missing"), [(True, []), (False, [Stage.EMBEDDING])])
 def test_the_audit_reports_once_the_sites_that_decode_steps_pass_by(bare, embeds, missing):
-    auditor, ids, reported = audit.Audit(bare.guard, decodes=True), bare.tensor([1]), []
+    ids = bare.tensor([1])
     for number in range(1, 13):
         is_decode = number > 2
-        reported += auditor.judge() if auditor.is_open else []
-        watched = auditor.is_open and auditor.wants(is_decode)
-        step = bare.guard.begin(number, Policy.DROP, bare.device, watched=watched)
-        if watched:
-            auditor.watch(step)
-            auditor.expect([audit.INPUTS, audit.EMBEDDING])
+        step = bare.begin(["a"], is_decode=is_decode)
+        step.expect([Stage.INPUTS, Stage.EMBEDDING])
         step.check_inputs(INPUTS, ids, V, Rows())
         if embeds or not is_decode:
             step.check_lookup(TOKENS, ids, V)
         bare.collect(step)
-    assert (reported, auditor.is_open) == (missing, False)
-    assert auditor.proven == {audit.INPUTS, audit.EMBEDDING} - set(missing)
+    reported = [name for each in bare.records(Event.PROBES) for name in each["missing"]]
+    assert (reported, bare.guard.audit.is_open) == (missing, False)
+    assert bare.guard.audit.proven == {Stage.INPUTS, Stage.EMBEDDING} - set(missing)
 
 
 def test_the_relay_waits_on_its_own_gpu(monkeypatch):
@@ -163,10 +161,11 @@ def test_the_relay_waits_on_its_own_gpu(monkeypatch):
     event = SimpleNamespace(
         record=lambda: None, synchronize=lambda: waits.append(getattr(current, "index", 0))
     )
-    guard = SimpleNamespace(is_late=lambda _: True, collect=lambda *_, **__: sent.set())
     monkeypatch.setattr(torch.cuda, "Event", lambda blocking: event)
     monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: setattr(current, "index", gpu.index))
-    monkeypatch.setattr(relay, "the_guard", lambda: guard)
-    relay.Relay("unused", torch.device("cuda:3")).send_when_done(None, forward_only=False)
+    thread = relay.Relay(
+        "unused", torch.device("cuda:3"), lambda *_, **__: sent.set(), is_late=True
+    )
+    thread.send_when_done(None, forward_only=False)
     assert sent.wait(60)
     assert waits == [3]

@@ -10,8 +10,17 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support.forked import forked
-from tokensan.probes import Batch, Event, InvalidTokenError, Policy, Rows, Site, the_guard
-from tokensan.probes.pytorch.tables import is_positional
+from tokensan.probes import (
+    Batch,
+    Event,
+    Index,
+    InvalidTokenError,
+    Policy,
+    Rows,
+    Site,
+    index_of,
+    the_guard,
+)
 
 V, POSITIONS = 10, 6
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -114,7 +123,7 @@ def test_a_position_is_never_clamped():
     ],
 )
 def test_position_tables_are_known_by_name(name, expected):
-    assert is_positional(name) is expected
+    assert (index_of(name) is Index.POSITION) is expected
 
 
 class Subclass(torch.Tensor):

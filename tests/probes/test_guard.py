@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from cachetools import LRUCache
 
 from tests.support.bare_guard import (
     DRAFTS,
@@ -123,7 +124,7 @@ def test_only_the_direct_path_reads_tensors_on_the_host(bare):
         step = bare.begin(["a"])
         bare.sample(step, [[V]])
         assert fates(bare.collect(step)) == [("a", "failed", "unknown")]
-    assert bool(reads.places) != bare.guard.is_late(bare.device)
+    assert bool(reads.places) != step.findings.on(bare.device).kernels.late
 
 
 def test_a_recovered_candidate_is_a_fault_only_if_it_is_used(bare):
@@ -241,6 +242,8 @@ def test_memory_is_flat_over_clean_steps_and_faults(tmp_path, monkeypatch):
     # Smaller memories fill sooner. benchmarks/memory.py runs the real sizes.
     monkeypatch.setattr(reporter, "_REMEMBERED_REQUESTS", 50)
     monkeypatch.setattr(flood, "_REMEMBERED_INCIDENTS", 50)
+
+    monkeypatch.setattr(reporter, "_id_uses", LRUCache(50))
 
     def work(count):
         for _ in range(count):

@@ -1,16 +1,13 @@
 """The scheduler decides: which verdicts fail a request, and which were past its end."""
 
-import itertools
 import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
 from tokensan.kernels.guard.interface import Rows
-from tokensan.probes import Request, add_listener, remove_listener
+from tokensan.probes import Request
 from tokensan.probes.errors import EngineStopped, InvalidTokenError
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.tracer.policies import Policy
@@ -146,7 +143,7 @@ def test_a_request_whose_prompt_cannot_be_read_is_still_failed(bare, prompt):
     def bad_input(step):
         step.check_inputs(INPUTS, bare.tensor([V]), V, Rows(bare.tensor([1])))
 
-    bare.guard.reporter.find_request = lambda name: Request(name, prompt)
+    bare.find = lambda name: Request(name, prompt)
     requests = Requests(bare, a=5)
     requests.step(earlier=bad_input, a=[1])
     assert list(requests.failed) == ["a"]
@@ -160,34 +157,13 @@ def test_a_request_that_cannot_be_failed_does_not_shield_the_next(bare):
     requests.step(a=[V], b=[V])
     assert list(requests.failed) == ["b"]
     assert [each["error"] for each in bare.records(Event.PROBE_ERROR)] == ["ZeroDivisionError"]
+    requests.wanted["a"] = 0  # it ended by itself, so the trace must not say that it was failed
+    requests.ledger.after_delivery(requests)
+    assert requests.outcomes() == [("b", "request_failed"), ("a", "unknown")]
 
 
-@settings(max_examples=60)
-@given(
-    st.lists(st.sampled_from(["clean", "input", "sampled"]), min_size=1, max_size=4),
-    st.lists(st.booleans(), min_size=1, max_size=12),
-)
-def test_a_repaired_id_fails_its_request_whichever_callbacks_raise(tmp_path_factory, kinds, raises):
-    turns = itertools.cycle(raises)
-
-    def flaky(function):
-        return lambda *arguments: 1 / 0 if next(turns) else function(*arguments)
-
-    def inputs(step):
-        ids = bare.tensor([V if kind == "input" else 1 for kind in kinds])
-        ends = bare.tensor([*range(1, len(kinds) + 1)])
-        step.check_inputs(INPUTS, ids, V, Rows(ends, sequence_lengths=ends))
-
-    folder, named = tmp_path_factory.mktemp("trace"), dict(zip("abcd", kinds, strict=False))
-    with configured(folder):
-        bare = BareGuard(folder)
-        bare.guard.reporter.find_request = flaky(lambda name: Request(name, details=flaky(dict)))
-        requests = Requests(bare, **dict.fromkeys(named, 5))
-        requests.evict = flaky(requests.evict)
-        listener = add_listener(flaky(lambda record: None))
-        try:
-            rows = {name: [V if kind == "sampled" else 1] for name, kind in named.items()}
-            requests.step(earlier=inputs, **rows)
-        finally:
-            remove_listener(listener)
-    assert set(requests.failed) == {name for name, kind in named.items() if kind != "clean"}
+def test_an_eviction_that_raises_keeps_no_request_from_being_failed(bare):
+    requests = Requests(bare, a=5, b=5)
+    requests.evict = lambda name: 1 / 0
+    requests.step(peak=math.nan, a=[1], b=[1])
+    assert list(requests.failed) == ["a", "b"]

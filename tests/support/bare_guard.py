@@ -7,17 +7,14 @@ from unittest import mock
 import torch
 
 from tests.support.wrapped import stored
-from tokensan.kernels.guard.interface import Sampled
-from tokensan.probes.guard.session import Guard
-from tokensan.probes.guard.sites import Batch, Request, Site, Table
-from tokensan.tracer.policies import Policy
-from tokensan.tracer.records import Event
+from tokensan.probes import Batch, Event, Index, Policy, Request, Sampled, Session, Site, Stamp
+from tokensan.probes.guard.sites import Table
 from tokensan.tracer.settings import settings
 
 V = 10
 INPUTS = Site(Event.MODEL_INPUTS, "inputs")
 TOKENS = Site(Event.EMBEDDING, "embed", table=Table("embed_tokens", stored_rows=12))
-POSITIONS = Site(Event.EMBEDDING, "embed", table=Table("wpe", positional=True))
+POSITIONS = Site(Event.EMBEDDING, "embed", table=Table("wpe"), index=Index.POSITION)
 RECOVERED = Site(Event.RECOVERED, "recover")
 SAMPLED = Site(Event.SAMPLER_OUTPUT, "sample")
 ROTATION = Site(Event.ROTATION, "rotate", drafter=True)
@@ -39,9 +36,11 @@ class BareGuard:
         self.device = torch.empty(0, device=device).device
         self.prompts = {}
         self.steps = 0
-        self.guard = Guard()
-        self.guard.adapt(
-            self.device, max_requests=max_requests, vocab_size=V, find_request=self.find
+        self.guard = Session(
+            device,
+            max_requests=max_requests,
+            vocab_size=V,
+            find_request=lambda name: self.find(name),
         )
 
     def find(self, request_id):
@@ -51,9 +50,10 @@ class BareGuard:
     def tensor(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def begin(self, request_ids, policy=Policy.DROP, **batch):
+    def begin(self, request_ids, policy=Policy.DROP, is_decode=None, **batch):
         self.steps += 1
-        step = self.guard.begin(self.steps, policy, self.device)
+        step = self.guard.step(stamp=Stamp(self.steps, policy), is_decode=is_decode)
+        step.findings.on(self.device).enter(step)
         step.batch = Batch(request_ids, **batch)
         return step
 

@@ -13,6 +13,7 @@ from tokensan.engine.core import Engine
 from tokensan.engine.model.tiny import write_tiny_model
 from tokensan.engine.sampling.params import SamplingParams
 from tokensan.engine.scheduling.request import Origin
+from tokensan.probes.guard import session
 from tokensan.tracer.settings import settings
 
 __all__ = ["BYSTANDER", "DEFECTS", "TRIGGER", "VOCAB_SIZE", "write_tiny_model"]
@@ -77,9 +78,8 @@ def guarded(trace_dir, policy, backend="torch", **variables):
     try:
         with mock.patch.dict(os.environ, variables):
             settings.cache_clear()
-            adapter.the_guard.cache_clear()
             yield guard
-            adapter.the_guard().drain()
+            session.drain_all()
     finally:
         settings.cache_clear()
-        adapter.the_guard.cache_clear()
+        session.sessions.clear()

@@ -14,8 +14,8 @@ from typing import Any
 
 from tests.support.wrapped import TIMEOUT, stored
 from tokensan.probes.activation import activate
+from tokensan.tracer.records import is_hop
 from tokensan.tracer.settings import settings
-from tokensan.tracer.write.flood import is_hop
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

@@ -8,9 +8,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from tokensan.cli.main import main
-from tokensan.tracer.read.entry import entry_of
 from tokensan.tracer.read.incidents import Trace
-from tokensan.tracer.read.reader import read_batches
 from tokensan.tracer.records import COMMON_FIELDS, Event
 
 # Real runs: vLLM 0.17.1 under the policies trace and drop, then a PyTorch program with no adapter.
@@ -61,16 +59,8 @@ def jsonl(records):
     return "".join(json.dumps(each) + "\n" for each in records)
 
 
-def batches(records):
-    return ([entry_of(each)] for each in records)
-
-
 def assemble(records):
-    return Trace(batches(records))
-
-
-def read_records(paths, tally=None):
-    return (entry.record for batch in read_batches(paths, tally) for entry in batch)
+    return Trace(records)
 
 
 def tokensan(*arguments, stdin=None):

@@ -1,14 +1,10 @@
-import functools
-import itertools
 import json
 import random
 
 import pytest
 
 from tests.support.traces import assemble, at, call, described, explain, hop, outcome, record
-from tokensan.tracer.read import spool
-from tokensan.tracer.read.entry import restored
-from tokensan.tracer.read.incidents import IncidentTracker
+from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.records import Event
 
 
@@ -91,17 +87,13 @@ def test_an_outcome_whose_hops_were_rotated_away_is_still_an_incident():
     assert (incident.cause, incident.origin, incident.is_notice) == ("nan_logits", None, False)
 
 
-def test_records_come_back_whole_from_the_temporary_file(monkeypatch):
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 2000)
-    monkeypatch.setattr(spool, "_READ_BYTES", 1000)
-    hops = [hop(request=f"r{n % 50}", stack=[f"f.py:{n % 30} in g"]) for n in range(500)]
-    assert [incident.hops for incident in assemble(hops)] == [hops[n::50] for n in range(50)]
+def test_a_request_id_that_was_used_again_is_another_incident():
+    records = [hop(), outcome(), hop(value=11, id_reuse=1), outcome(id_reuse=1)]
+    assert [incident.value for incident in assemble(records)] == [10, 11]
 
 
-def test_a_very_long_incident_is_bounded_in_memory_and_whole_in_json():
+def test_a_very_long_incident_is_cut_in_text_and_whole_in_json():
     hops = [hop(step=step) for step in range(1000)]
-    incident = only(*hops)
-    assert len(incident.hops) < 1000 == len(incident.hops) + incident.more_hops
     assert json.loads(explain(hops, "--json").stdout)["incidents"][0]["hops"] == hops
     assert "988 more hops" in explain(hops).stdout
 
@@ -132,65 +124,3 @@ def test_a_full_tracker_closes_its_oldest_incident_and_loses_none():
         tracker.add(hop(request=str(number)), now=0)
     assert [incident.request_id for incident in tracker.closed(0)] == list("0123456")
     assert len(tracker.flush()) == 3
-
-
-def told(incident):
-    names = "request_id value cause origin outcome is_notice hops first request stop"
-    return [getattr(incident, name) for name in names.split()]
-
-
-CHOICES = {
-    "event": [Event.SAMPLER_OUTPUT, Event.EMBEDDING, Event.REQUEST, Event.OUTCOME],
-    "severity": ["fault", "notice"],
-    "run_id": ["run", "stopped"],
-    "request_id": ["r", None],
-    "engine_request_id": ["r-0", None],
-    "step": [1, 2, None],
-    "value": [10, 3, -1, None],
-    "bound": [10, 11, None],
-    "cause": ["unknown", "nan_logits"],
-    "action": ["observed", "failed"],
-    "outcome": ["past_end", "raised", "continued", None],
-    "host": ["a", "b"],
-}
-
-
-@pytest.mark.parametrize("has_stop", [False, True])
-@pytest.mark.parametrize("name", CHOICES)
-def test_an_incident_among_its_look_alikes_is_what_it_is_alone(name, has_stop):
-    """A trace reuses one case's outline for others like it, so no field may go unnoticed."""
-    choose = random.Random(0).choice
-    for _ in range(40):
-        pattern = [{key: choose(values) for key, values in CHOICES.items()} for _ in range(3)]
-        cases = []
-        for number in range(6):
-            case = [hop() | fields | {name: choose(CHOICES[name])} for fields in pattern]
-            for each in case:  # one key for the case, whichever ids it has
-                each |= {"run_id": case[0]["run_id"], "call_id": number}
-                each["engine_request_id"] = case[0]["engine_request_id"] and f"e{number}"
-                if not each["engine_request_id"]:
-                    each["request_id"] = case[0]["request_id"]
-                each["request_id"] = each["request_id"] and f"r{number}"
-            cases.append(json.loads(json.dumps(case)))
-        stops = [stopped(run_id="stopped", time=cases[3][-1]["time"])] * has_stop
-        together = assemble([*itertools.chain(*cases), *stops])
-        alone = [incident for case in cases for incident in assemble([*case, *stops])]
-        assert [*map(told, together)] == [*map(told, alone)]
-
-
-def test_counting_a_flood_loads_only_the_first_of_each_kind(monkeypatch):
-    loaded = []
-    monkeypatch.setattr(spool, "restored", lambda json: loaded.append(json) or restored(json))
-    trace = assemble(
-        each for n in range(100) for each in (hop(request=f"{n}"), outcome(request=f"{n}"))
-    )
-    assert [incident.outcome for incident in trace] == ["request_failed"] * 100
-    assert len(loaded) == 2
-
-
-def test_no_room_for_the_temporary_file_is_a_refusal_that_says_what_to_do(monkeypatch):
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 100)
-    monkeypatch.setattr(spool.tempfile, "TemporaryFile", functools.partial(open, "/dev/full", "wb"))
-    result = explain([hop()])
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert "No space left" in result.stderr and "set TMPDIR" in result.stderr

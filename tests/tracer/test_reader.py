@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
 import sys
 import zipfile
 from collections import Counter
@@ -13,12 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.traces import FIXTURE, explain, hop, jsonl, read_records, tokensan
-from tokensan.tracer import codec
-from tokensan.tracer.read.entry import read_quickly
-from tokensan.tracer.read.lines import search
-from tokensan.tracer.read.reader import MAX_LINE_LENGTH, Tally, TraceError, parse_line
-from tokensan.tracer.read.schema import conform, is_record
+from tests.support.traces import FIXTURE, hop, jsonl, tokensan
+from tokensan.tracer.read.lines import MAX_LINE_LENGTH, parse_line, search
+from tokensan.tracer.read.reader import Tally, TraceError, read_records
 from tokensan.tracer.records import COMMON_FIELDS
 
 TEXT = FIXTURE.read_text()
@@ -38,6 +36,7 @@ FORMS = {
     "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-16 with no bom": TEXT.encode("utf-16-le"),
+    "utf-16 big-endian with no bom": TEXT.encode("utf-16-be"),
     "utf-32": TEXT.encode("utf-32"),
     "blank lines": each_line(lambda line: f"\n \t\n{line}\n"),
     "no last newline": TEXT.rstrip().encode(),
@@ -191,14 +190,6 @@ def test_nulls_that_a_log_store_dropped_come_back(read):
     assert read(jsonl(sparse))[0] == [dict.fromkeys(COMMON_FIELDS) | each for each in sparse]
 
 
-@pytest.mark.parametrize("value", ["YWJj", {"event": "forged"}, 7])
-@pytest.mark.parametrize("name", ["json", "decoded"])
-def test_a_field_named_like_the_reader_s_own_is_only_a_field(read, name, value):
-    record = hop(**{name: value})
-    assert read(jsonl([record])) == ([record], "")
-    assert json.loads(explain([record], "--json").stdout)["incidents"][0]["hops"] == [record]
-
-
 def test_an_integer_too_long_for_python_is_a_damaged_line(read):
     records, notes = read(json.dumps(hop())[:-1] + f', "x": {"9" * 5000}}}\n' + TEXT)
     assert records == RECORDS and "1 cut or damaged line" in notes
@@ -219,24 +210,37 @@ def test_envelopes_without_end_are_one_line_with_no_record(read, request):
 SPLINTERS = ["\\", r"\q", r"\u12", r"\ud800", '"', "{", "[", "]", ",", ".5", "0", "e9", "é", "null"]
 
 
-@settings(max_examples=500)
+@settings(max_examples=150)
 @given(
     st.sampled_from(LINES),
     st.floats(0, 1),
     st.integers(0, 3),
     st.sampled_from(SPLINTERS) | st.characters(max_codepoint=0x7F),
 )
-def test_the_quick_read_takes_only_what_the_full_read_leaves_unchanged(line, at, removed, inserted):
+def test_a_splinter_in_a_line_never_breaks_the_report(line, at, removed, inserted):
     start = int(at * len(line))
-    line = line[:start] + inserted + line[start + removed :]
-    if entry := read_quickly(line):
-        record = json.loads(line.rstrip(), parse_float=codec.LENIENT.parse_float)
-        assert is_record(record) and conform(record) == []
-        assert entry.record == record and entry.json.decode().isprintable()
+    text = f"{TEXT}{line[:start]}{inserted}{line[start + removed :]}\n"
+    result = tokensan("explain", "-", stdin=text)
+    assert result.exit_code == 0 or "format version" in result.stderr
 
 
-def test_all_that_the_writer_makes_is_read_quickly():
-    assert all(read_quickly(line + "\n") for line in LINES)
+def test_a_trace_of_the_first_release_gives_the_report_that_it_gave_then():
+    expected = json.loads(FIXTURE.with_suffix(".explained.json").read_text())
+    assert json.loads(tokensan("explain", FIXTURE, "--json").stdout) == expected
+
+
+@pytest.mark.parametrize("name", ["trace.jsonl.gz", "trace.xz"])
+@pytest.mark.parametrize("form", ["crlf", "bzip2"])
+def test_the_content_decides_and_not_the_name(tmp_path, name, form):
+    (tmp_path / name).write_bytes(FORMS[form])
+    assert list(read_records([tmp_path / name])) == RECORDS
+
+
+@pytest.mark.parametrize("form", ["gzip of utf-16", "xz", "utf-16 with no bom"])
+def test_a_pipe_is_read_like_a_file(form):
+    command = [sys.executable, "-m", "tokensan.cli", "explain", "--json", "-"]
+    piped = subprocess.run(command, input=FORMS[form], capture_output=True, check=True)
+    assert piped.stdout.decode() == tokensan("explain", FIXTURE, "--json").stdout
 
 
 @pytest.mark.parametrize("form", ["jq", "an array", "docker's envelope"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from tokensan.tracer.read.reader import parse_line
+from tokensan.tracer.read.lines import parse_line
 from tokensan.tracer.records import TRACE_FILE_NAME, Record
 from tokensan.tracer.write.trace_file import KEPT_FILE_NAME, ROTATED_PATTERN, STEM
 
@@ -39,7 +39,7 @@ class Follower:
                 tail.file.seek(0, os.SEEK_END)
 
     def poll(self) -> list[Record]:
-        """The records completed since the last call, a few megabytes of them at most."""
+        """Return the records completed since the last call, a few megabytes of them at most."""
         present = self._open_new_files()
         lines: list[bytes] = []
         room = _BYTES_PER_POLL

@@ -32,7 +32,6 @@ class History:
     def __init__(self) -> None:
         self.runs: dict[str | None, Run] = {}
         self.started = 0  # runs whose start is in the trace, as it is not in a log
-        self.has_stops = False
         self.probes: dict[bytes, Record] = {}  # one for all ranks and runs that say the same
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
@@ -50,7 +49,7 @@ class History:
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:
-            stops, self.has_stops = self._run(record).stops, True
+            stops = self._run(record).stops
             if len(stops) < _REMEMBERED:
                 time = seconds(record.get("time")) or 0
                 stop = Stop(time, record.get("reason"), record.get("error"))
@@ -64,7 +63,7 @@ class History:
                 self.probes.setdefault(codec.encode([*map(record.get, _WHAT_PROBES_SAY)]), record)
 
     def stop_after(self, run_id: str | None, time: float) -> Stop | None:
-        """The first time that the run lost an engine, from `time` on."""
+        """Return the first time that the run lost an engine, from `time` on."""
         run = self.runs.get(run_id)
         if run is None or not run.stops:
             return None

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, TextIO
 
 from tokensan.tracer import codec
-from tokensan.tracer.read.entry import Entry, entry_of, read_quickly
 from tokensan.tracer.read.schema import TraceError, conform, is_record, is_shallow
+from tokensan.tracer.records import Record
 
 MAX_LINE_LENGTH = 16 << 20  # room for a recorded prompt of two million tokens
 _MAX_FALSE_STARTS = 32  # in one line, which keeps the search linear
@@ -18,11 +18,20 @@ _PART_OF_A_RECORD = re.compile(r'\{\s*"v"|"(engine_request_id|run_id)\\?"\s*:|^\
 _ENVELOPE_FIELDS = ("log", "message", "MESSAGE", "msg", "textPayload", "jsonPayload", "line")
 _MAX_ENVELOPES = 8  # one inside another
 
-Found = tuple[list[Entry], bool]  # the records, and whether there are also the remains of one
+Found = tuple[list[Record], bool]  # the records, and whether there are also the remains of one
+
+
+def parse_line(line: bytes | str) -> Record | None:
+    """Return the record in a line of a trace or log, if there is one.
+
+    Raises TraceError for a newer format version or an oversized line.
+    """
+    records, _ = search(line if isinstance(line, str) else line.decode(errors="replace"), Counter())
+    return records[0] if records else None
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    """An object indented over many lines, as by `jq`, is one line."""
+    """Yield each line with its number. An object indented over many lines, as by `jq`, is one."""
     block: list[str] = []
     start = size = 0
     indent = ""
@@ -48,9 +57,7 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def search(line: str, mistyped: Counter[str], room: int = _MAX_ENVELOPES) -> Found:
-    """Adds to `mistyped` the fields that it had to null. Raises TraceError."""
-    if entry := read_quickly(line):
-        return [entry], False
+    """Find a line's records, and count the fields that had to be nulled. Raises TraceError."""
     if len(line) > MAX_LINE_LENGTH:
         raise TraceError(
             f"the line is longer than {MAX_LINE_LENGTH >> 20} MiB, the limit for one record; "
@@ -61,24 +68,22 @@ def search(line: str, mistyped: Counter[str], room: int = _MAX_ENVELOPES) -> Fou
         return [], '"' in line and bool(_PART_OF_A_RECORD.search(line))
     prefix, rest = line[:start], line[start:]
     damaged = '"' in prefix and bool(_PART_OF_A_RECORD.search(prefix))
-    if prefix and (entry := read_quickly(rest)):
-        return [entry], damaged
     try:
         value = codec.decode(rest)
     except (ValueError, RecursionError):
         value = None
     if value and is_shallow(value):
-        entries, broken = _unwrap(value, mistyped, room)
-        if entries:
-            return entries, damaged or broken
+        records, broken = _unwrap(value, mistyped, room)
+        if records:
+            return records, damaged or broken
         if "\0" not in line:
             return [], broken or bool(_PART_OF_A_RECORD.search(line))
     return _search_closely(line.replace("\0", ""), mistyped, room)
 
 
 def _search_closely(line: str, mistyped: Counter[str], room: int) -> Found:
-    """For braces in a log's prefix, text after a record, and records run together."""
-    entries: list[Entry] = []
+    """Find records behind braces in a log's prefix, before other text, or run together."""
+    records: list[Record] = []
     leftovers = []
     damaged = False
     used = at = false_starts = 0
@@ -93,18 +98,18 @@ def _search_closely(line: str, mistyped: Counter[str], room: int) -> Found:
         found, broken = _unwrap(value, mistyped, room)
         damaged |= broken
         if found:
-            entries += found
+            records += found
             leftovers.append(line[used : match.start()])
             used = at
     leftovers.append(line[used:])
-    return entries, damaged or any(map(_PART_OF_A_RECORD.search, leftovers))
+    return records, damaged or any(map(_PART_OF_A_RECORD.search, leftovers))
 
 
 def _unwrap(value: Any, mistyped: Counter[str], room: int) -> Found:
     if is_record(value):
         if names := conform(value):
             mistyped.update(names)
-        return [entry_of(value)], False
+        return [value], False
     for inner in map(value.get, _ENVELOPE_FIELDS if room else ()):
         if isinstance(inner, dict):
             return _unwrap(inner, mistyped, room - 1)

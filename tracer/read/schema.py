@@ -13,9 +13,9 @@ class TraceError(ValueError):
 _FIELDS_BY_TYPE = {
     str: """time severity run_id request_id engine_request_id cause policy action host function
         model_role logits_max slot module caller model endpoint traceparent outcome adapter mode
-        previous probe error site site_severity reason supplied_as wording""",
+        previous probe error site site_severity reason supplied_as wording message""",
     int: "v step position value bound pid rank rows vocab_size replacement prompt_length count "
-    "exit_status",
+    "exit_status id_reuse",
     list: "stack constraints attached unguarded prompt_token_ids request_ids",
     dict: "parameters constraint_values versions missing",
 }
@@ -26,7 +26,7 @@ _COMMON = frozenset(COMMON_FIELDS)
 
 
 def is_record(value: Any) -> bool:
-    """Whether `value` is ours, and not another program's JSON in the same log."""
+    """Return whether `value` is ours, and not another program's JSON in the same log."""
     if type(value) is not dict or "event" not in value:
         return False
     if "run_id" not in value and "severity" not in value:
@@ -45,25 +45,20 @@ def is_record(value: Any) -> bool:
 
 
 def is_shallow(value: Any, room: int = MAX_DEPTH) -> bool:
-    """Deeper nesting would exhaust the stack of whatever handles the record next."""
+    """Return whether `value` is nested little enough for what handles the record next."""
     for item in value.values() if type(value) is dict else value:
         if type(item) in _CONTAINERS and (room == 1 or not is_shallow(item, room - 1)):
             return False
     return True
 
 
-def completed(record: Record) -> Record:
-    """Puts back the nulls that some log stores leave out."""
-    if not record.keys() >= _COMMON:
-        record.update({name: None for name in COMMON_FIELDS if name not in record})
-    return record
-
-
 def conform(record: Record) -> list[str]:
     """Adds missing common fields, nulls those of a wrong type, and returns the latter's names."""
+    if not record.keys() >= _COMMON:  # some log stores leave nulls out
+        record.update({name: None for name in COMMON_FIELDS if name not in record})
     mistyped = [
         name
-        for name, value in completed(record).items()
+        for name, value in record.items()
         if value is not None and type(value) is not FIELD_TYPES.get(name, type(value))
     ]
     for name in mistyped:
@@ -72,7 +67,7 @@ def conform(record: Record) -> list[str]:
 
 
 def _converted(value: object, kind: type) -> object:
-    """Undoes what data frames and log stores do to numbers."""
+    """Convert a number back that a data frame or a log store gave another type."""
     if kind is str and type(value) is int:
         return str(value)
     if kind is int and type(value) is float and value.is_integer():
@@ -83,7 +78,7 @@ def _converted(value: object, kind: type) -> object:
 
 
 def seconds(time: str | None) -> float | None:
-    """A record's `time`, in seconds since the epoch."""
+    """Return a record's `time`, in seconds since the epoch."""
     if time is None:
         return None
     try:

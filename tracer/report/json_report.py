@@ -1,47 +1,33 @@
-"""The JSON report, written one incident at a time so that its size costs no memory."""
+"""The JSON report: `{"incidents": [...], "notices": [...]}`, with one of them on each line."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 
 from tokensan.tracer import codec
-from tokensan.tracer.read.incidents import Incident, Trace
-
-Write = Callable[[bytes], object]
+from tokensan.tracer.read.incidents import Incident
 
 
-def write_json(trace: Trace, write: Write, request: str | None = None) -> int:
-    """Writes `{"incidents": [...], "notices": [...]}`, and returns the number of incidents."""
-    faults = 0
-    notices: list[range] = []  # their rows: they are loaded again once the incidents are out
-    write(b'{"incidents": [')
-    for incident in trace:
-        if request is not None and not incident.concerns(request):
-            continue
-        if not incident.is_notice:
-            _write_incident(incident, write, is_first=not faults)
-            faults += 1
-        elif incident.rows not in notices[-1:]:
-            notices.append(incident.rows)
-    write(b'\n], "notices": [' if faults else b'], "notices": [')
-    for index, notice in enumerate(each for each in trace.at(notices) if each.is_notice):
-        _write_incident(notice, write, is_first=not index)
-    write(b"\n]}\n" if notices else b"]}\n")
-    return faults
+def render_json(incidents: list[Incident]) -> Iterator[bytes]:
+    yield b'{"incidents": ['
+    yield from _lines(each for each in incidents if not each.is_notice)
+    yield b'], "notices": ['
+    yield from _lines(each for each in incidents if each.is_notice)
+    yield b"]}\n"
 
 
-def _write_incident(incident: Incident, write: Write, *, is_first: bool) -> None:
-    fields: dict[str, object] = {
+def _lines(incidents: Iterable[Incident]) -> Iterator[bytes]:
+    separator = b"\n"
+    for incident in incidents:
+        yield separator + codec.encode(summary(incident))
+        separator = b",\n"
+    yield separator[1:]
+
+
+def summary(incident: Incident) -> dict[str, object]:
+    return {
         "request_id": incident.request_id,
         "value": incident.value,
         "cause": incident.cause,
         "origin": incident.origin,
         "outcome": incident.outcome,
-        "hops": [],
+        "hops": incident.hops,
     }
-    opening = (b"\n" if is_first else b",\n") + codec.encode(fields).removesuffix(b"]}")
-    if not incident.more_hops:  # one write is quicker, but the others may not fit in memory
-        write(opening + b",".join([codec.compact(hop.json) for hop in incident.all_hops()]) + b"]}")
-        return
-    write(opening)
-    for index, hop in enumerate(incident.all_hops()):
-        write(b"," * (index > 0) + codec.compact(hop.json))
-    write(b"]}")

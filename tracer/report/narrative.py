@@ -92,7 +92,7 @@ def chain(incident: Incident) -> list[tuple[str, str]]:
         (label, *_cells(hops, several_ranks))
         for label, hops in zip(_labels(incident, reports), reports, strict=True)
     ]
-    hidden = incident.more_hops + max(0, len(rows) - _MAX_CHAIN_LINES)
+    hidden = max(0, len(rows) - _MAX_CHAIN_LINES)
     if len(rows) > _MAX_CHAIN_LINES:
         rows = rows[: _MAX_CHAIN_LINES - 2] + rows[-2:]
     steps, sites = (max((len(row[column]) for row in rows), default=0) for column in (1, 2))

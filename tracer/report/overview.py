@@ -1,4 +1,4 @@
-"""A whole trace in bounded memory: its first incidents, and counts by cause and site."""
+"""A summary of a whole trace: its first incidents, and counts by cause and site."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

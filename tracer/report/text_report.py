@@ -109,7 +109,7 @@ def _about_the_call(facts: Facts) -> list[tuple[str, str]]:
 def _notice(example: Incident, count: int) -> str:
     site = f" at {printable(example.origin)}" if example.origin else ""
     more = f" (and {count - 1:,} more like it)" if count > 1 else ""
-    if example.outcome == Outcome.PAST_END and not example.outline.has_ending:
+    if example.outcome == Outcome.PAST_END and example.ending is None:
         subject = narrative.subject(example)
         return f"notice: {subject}: a step in flight met its fault again, to no effect{more}"
     return (

@@ -1,12 +1,14 @@
 """Decides, in bounded memory, which records are written and which are only counted."""
 
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokensan.tracer.records import ABOUT_A_REQUEST, ABOUT_THE_RUN, Event, Record, Severity
+from cachetools import LRUCache
+
+from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record, is_hop
 
 INCIDENT_BURST, INCIDENTS_PER_SECOND = 1000, 10  # for each cause and first site
 RECORDS_PER_SITE = 16  # within one incident
@@ -33,7 +35,7 @@ class Allowance:
         return True
 
 
-class Verdict(NamedTuple):
+class Admission(NamedTuple):
     write: bool
     keep: bool = False  # through rotation
     echo: bool = False  # on stderr
@@ -51,17 +53,17 @@ class FloodGate:
     """Admits whole incidents, so that a chain in the trace never lacks a hop."""
 
     def __init__(self) -> None:
-        self._incidents: OrderedDict[Hashable, _Incident] = OrderedDict()
+        self._incidents: LRUCache[Hashable, _Incident] = LRUCache(_REMEMBERED_INCIDENTS)
         self._allowances: dict[Hashable, Allowance] = {}
         self._echoes = Allowance(ECHO_BURST, ECHOES_PER_SECOND)
         self._causes: set[str | None] = set()
         self._repeats: Counter[tuple[object, ...]] = Counter()
 
-    def judge(self, record: Record) -> Verdict:
+    def judge(self, record: Record) -> Admission:
         event = record["event"]
         if event in ABOUT_THE_RUN and event != Event.PROBE_ERROR:
             stopped = event == Event.ENGINE_STOPPED
-            return Verdict(True, event != Event.REPEATS, stopped and self._echoes.take())
+            return Admission(True, event != Event.REPEATS, stopped and self._echoes.take())
         incident = self._incident(record)
         if record["cause"] not in self._causes and len(self._causes) < _REMEMBERED_KINDS:
             self._causes.add(record["cause"])
@@ -69,11 +71,11 @@ class FloodGate:
         incident.records[event] += 1
         if not incident.written or incident.records[event] > RECORDS_PER_SITE:
             self._repeats[tuple(record.get(name) for name in _COUNTED_BY)] += 1
-            return Verdict(False)
-        return Verdict(True, incident.kept, self._echo(incident, record))
+            return Admission(False)
+        return Admission(True, incident.kept, self._echo(incident, record))
 
     def take_repeats(self) -> list[Record]:
-        """The fields of a `repeats_counted` record for each kind counted since the last call."""
+        """Return the fields of a `repeats_counted` record for each kind counted since last time."""
         repeats, self._repeats = self._repeats, Counter()
         names = ("site", "site_severity", *_COUNTED_BY[2:])
         return [dict(zip(names, kind, strict=True), count=n) for kind, n in repeats.items()]
@@ -81,7 +83,6 @@ class FloodGate:
     def _incident(self, record: Record) -> _Incident:
         key = _incident_key(record)
         if key in self._incidents:
-            self._incidents.move_to_end(key)
             return self._incidents[key]
         kind = (record["cause"], record["event"])
         if kind not in self._allowances and len(self._allowances) >= _REMEMBERED_KINDS:
@@ -91,13 +92,13 @@ class FloodGate:
         incident = _Incident(written=self._allowances[kind].take())
         if key is not None:
             self._incidents[key] = incident
-            if len(self._incidents) > _REMEMBERED_INCIDENTS:
-                self._incidents.popitem(last=False)
         return incident
 
     def _echo(self, incident: _Incident, record: Record) -> bool:
-        """An incident shows its outcome and its first hop, but for a broken logits row, which has
-        no id: the hop that follows it at once has, and the same cause."""
+        """Return whether to print the record too: an incident's first hop, and its outcome.
+
+        A broken logits row is skipped. The hop after it has the same cause, and an id.
+        """
         if record["event"] == Event.LOGITS:
             return False
         is_outcome = record["event"] == Event.OUTCOME
@@ -108,14 +109,8 @@ class FloodGate:
         return bool(incident.echoed)
 
 
-def is_hop(record: Record) -> bool:
-    event = record["event"]
-    about_more = event in ABOUT_A_REQUEST or event in ABOUT_THE_RUN
-    return record["severity"] == Severity.FAULT and not about_more
-
-
 def _incident_key(record: Record) -> Hashable:
     for name in ("probe", "engine_request_id", "request_id", "call_id"):
         if record.get(name) is not None:
-            return name, str(record[name])
+            return name, str(record[name]), record.get("id_reuse")
     return None

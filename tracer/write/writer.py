@@ -1,27 +1,24 @@
-"""Writes this process's records. It runs inside a server, so nothing here raises or waits long."""
+"""Writes this process's records. It runs inside a server, so nothing here raises or waits long.
+
+A record passes a chain of structlog processors: context, time, redaction, stack and flood limit.
+"""
 
 import atexit
 import contextlib
-import functools
-import json
-import math
 import os
 import sys
 import threading
-from collections.abc import Callable
-from datetime import datetime, timezone
 from pathlib import Path
-from types import FrameType
 from typing import Any
+
+import structlog
 
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import COMMON_FIELDS, FORMAT_VERSION, Event, Record, Severity
 from tokensan.tracer.settings import Settings, settings
-from tokensan.tracer.write import announcement, supervisor_link, trace_file
-from tokensan.tracer.write.flood import FloodGate, is_hop
+from tokensan.tracer.write import announcement, processors, supervisor_link, trace_file
+from tokensan.tracer.write.flood import Admission, FloodGate
 
-STACK_DEPTH = 8
-OWN_MODULES = ("tokensan.tracer.", "tokensan.probes.", "tokensan.kernels.")
 _FLUSH_SECONDS = 1.0
 _MAX_WARNINGS = 1000
 
@@ -35,34 +32,50 @@ class _Writer:
         self.warned_of_disk = False
         self._lock = threading.RLock()  # re-entrant, for signal handlers and finalizers
         self._gate = FloodGate()
-        self._relay = supervisor_link.Sender()
+        self._supervisor = supervisor_link.Sender()
         self._timer: threading.Timer | None = None
         self._has_written = False
+        # Not from `structlog.get_logger`: structlog's global configuration belongs to the host.
+        chain: list[Any] = [
+            self._add_context,
+            processors.add_time,
+            processors.keep_valid_ids if config.record_ids else processors.hide_valid_ids,
+            processors.add_stack,
+            self._limit,
+        ]
+        self.log = structlog.BoundLogger(self, chain, {})
 
-    def write(self, record: Record) -> None:
-        with self._lock:
-            verdict = self._gate.judge(record)
-        if not verdict.write:
+    def msg(self, record: Record, admission: Admission) -> Record:
+        """Store a record that has come through the chain, and return it. structlog calls this."""
+        if not admission.write:
             self._flush_soon()
-            return
-        if record["stack"] is None and is_hop(record):
-            record["stack"] = _stack()
-        # Outside the lock: the first call imports structlog, and imports have locks of their own.
-        line = _render({**record, "kept": True} if verdict.keep else record)
+            return record
+        line = processors.json_line({**record, "kept": True} if admission.keep else record)
         with self._lock:
             self._store(record, line.encode())
-        if verdict.echo:
+        if admission.echo:
             _print(line)
+        return record
+
+    def _add_context(self, logger: object, method: str, fields: Record) -> Record:
+        record = dict.fromkeys(COMMON_FIELDS)
+        record.update(v=FORMAT_VERSION, run_id=self.config.run_id, policy=self.policy)
+        record.update(host=os.uname().nodename, pid=os.getpid(), rank=_rank)
+        return record | fields
+
+    def _limit(self, logger: object, method: str, record: Record) -> Record:
+        with self._lock:
+            return {"record": record, "admission": self._gate.judge(record)}
 
     def flush(self, patience: float) -> None:
         with self._lock:
             self._timer = None
             repeats = self._gate.take_repeats()
         for fields in repeats:
-            emit(Event.REPEATS, **fields)
+            self.log.msg(Event.REPEATS, severity=Severity.NOTICE, **fields)
         with self._lock:
-            self._relay.flush(patience)
-            if self._relay.backlog:
+            self._supervisor.flush(patience)
+            if self._supervisor.backlog:
                 self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -89,9 +102,9 @@ class _Writer:
             problem = f"{problem}, nor in a temporary folder; guarding goes on"
             extra = {"unwritten": True}
         # The supervisor warns once for all its processes.
-        if not self._relay.send(_datagram(record, extra | {"disk_problem": problem})):
+        if not self._supervisor.send(_datagram(record, extra | {"disk_problem": problem})):
             self._warn_of_disk(problem)
-        if self._relay.backlog:
+        if self._supervisor.backlog:
             self._flush_soon()
 
     def _append(self, folder: Path, line: bytes) -> None:
@@ -117,23 +130,10 @@ _creation_lock = threading.RLock()
 
 
 def emit(event: str, severity: Severity = Severity.NOTICE, **fields: Any) -> Record:
-    """Records an event, and returns the record. Common fields not given are filled in or null."""
-    record: Record = dict.fromkeys(COMMON_FIELDS)
-    record.update(
-        v=FORMAT_VERSION,
-        time=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
-        event=event,
-        severity=severity,
-        host=os.uname().nodename,
-        pid=os.getpid(),
-        rank=_rank,
-    )
-    record.update(fields)
+    """Record an event, and return the record. Common fields not given are filled in or null."""
+    record: Record = dict.fromkeys(COMMON_FIELDS) | {"event": event, "severity": severity}
     try:
-        writer = _writer()
-        record["run_id"] = record["run_id"] or writer.config.run_id
-        record["policy"] = record["policy"] or writer.policy
-        writer.write(record)
+        record = _writer().log.msg(event, severity=severity, **fields)
         if event == Event.ENGINE_STOPPED:
             flush()  # the process is about to die, perhaps without running its exit handlers
         elif event == Event.PROBES and not supervisor_link.is_supervised_on_this_host():
@@ -181,7 +181,7 @@ def _writer() -> _Writer:
 
 
 def _start_afresh_in_child() -> None:
-    """The parent's locks may be held, its timer is gone, and its counts are its own to write."""
+    """Give a forked child a new writer: the parent's locks may be held, and its timer is gone."""
     global _current, _creation_lock
     _creation_lock = threading.RLock()
     if (parent := _current) is not None:
@@ -193,10 +193,12 @@ os.register_at_fork(after_in_child=_start_afresh_in_child)
 
 
 def _datagram(record: Record, extra: Record) -> bytes:
-    line = _render(record | extra).encode()
+    line = processors.json_line(record | extra).encode()
     if len(line) > supervisor_link.MAX_LINE_BYTES:
         names = (*COMMON_FIELDS, "call_id", "outcome", "reason")
-        line = _render({name: record[name] for name in names if name in record} | extra).encode()
+        line = processors.json_line(
+            {name: record[name] for name in names if name in record} | extra
+        ).encode()
     return line[: supervisor_link.MAX_LINE_BYTES]
 
 
@@ -212,41 +214,3 @@ def _print(text: str) -> None:
     with contextlib.suppress(Exception):  # stderr may be closed, or None
         sys.stderr.write(text)
         sys.stderr.flush()
-
-
-def _stack() -> list[str]:
-    lines: list[str] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and len(lines) < STACK_DEPTH:
-        if not frame.f_globals.get("__name__", "").startswith(OWN_MODULES):
-            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}")
-        frame = frame.f_back
-    return lines[::-1]
-
-
-def _render(record: Record) -> str:
-    return _renderer()({name: _plain(value) for name, value in record.items()}) + "\n"
-
-
-@functools.cache
-def _renderer() -> Callable[[Record], str]:
-    try:
-        from structlog.processors import JSONRenderer
-    except Exception:  # not importable beside this command, or the interpreter is shutting down
-        return json.dumps
-    # Used directly: structlog's global configuration belongs to the host.
-    renderer = JSONRenderer()
-    return lambda record: str(renderer(None, "", record))
-
-
-def _plain(value: object) -> object:
-    """`value` in the types of strict JSON, which has no NaN."""
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,19 +1,19 @@
-"""Hands each watched vLLM module to the probes that are meant for it."""
+"""vLLM's adapters: one for each part, since the parts may run in different processes."""
 
 from types import ModuleType
 
+from tokensan.probes import Adapter
 from tokensan.probes.adapters.vllm import frontend, scheduler
 from tokensan.probes.adapters.vllm.runners import v1, v2
-from tokensan.probes.attaching import patching
 
-PARTS = {
-    "V1 runner": v1.PROBES,
-    "V2 runner": v2.PROBES,
-    "scheduler": scheduler.PROBES,
-    "front end": frontend.PROBES,
-}
+PARTS = [
+    Adapter("vLLM's V1 runner", v1.PROBES),
+    Adapter("vLLM's V2 runner", v2.PROBES),
+    Adapter("vLLM's scheduler", scheduler.PROBES),
+    Adapter("vLLM's front end", frontend.PROBES),
+]
 
 
 def attach(module: ModuleType) -> None:
-    for probes in PARTS.values():
-        patching.attach(probes, module)
+    for part in PARTS:
+        part.attach()

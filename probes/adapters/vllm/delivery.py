@@ -5,6 +5,19 @@ from typing import Any
 
 import torch
 
+# What `Delivery` calls, as the scheduler's module names it.
+NEEDED_TO_FAIL = (
+    "Scheduler.finish_requests",
+    "RequestStatus.FINISHED_ERROR",
+    "Request.is_finished",
+    "Request.num_output_tokens",
+    "Request.get_finished_reason",
+    "Request.take_events",
+    "EngineCoreOutput",
+    "EngineCoreOutputs",
+)
+NEEDED_TO_EVICT = ("KVCacheManager.get_block_ids", "KVCacheManager.evict_blocks")
+
 
 class Delivery:
     def __init__(self, scheduler: Any) -> None:
@@ -33,7 +46,7 @@ class Delivery:
             self._evicted |= blocks
 
     def fail(self, request_id: str, reason: str) -> None:
-        """`finish_requests` frees the request but tells no client, so an output is made here."""
+        """Finish the request, and make its last output: `finish_requests` tells no client."""
         request = self._scheduler.requests[request_id]
         self._scheduler.finish_requests(request_id, type(request.status).FINISHED_ERROR)
         # Without its events and prefill figures, the request would skew the server's metrics.
@@ -56,7 +69,7 @@ class Delivery:
         self._failures.append((request.client_index, _engine().EngineCoreOutput(**fields)))
 
     def finish(self, outputs: dict[int, Any]) -> None:
-        """After `update_from_output`, which may have cached more blocks but reused none."""
+        """Add the failures to the step's outputs, and evict the blocks that the step has cached."""
         for client, failure in self._failures:
             outputs.setdefault(client, _engine().EngineCoreOutputs()).outputs.append(failure)
         if self._evicted:

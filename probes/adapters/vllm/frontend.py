@@ -1,9 +1,7 @@
 """The probe in vLLM's front end, where the engine's outputs become replies."""
 
+from tokensan.probes import STOP_REASON_PREFIX, Call, Ledger, Probe
 from tokensan.probes.adapters.vllm.requests import client_id
-from tokensan.probes.attaching.patching import Call, Probe
-from tokensan.probes.guard.crashes import CrashLog
-from tokensan.probes.guard.ledger import STOP_REASON_PREFIX
 
 MODULE = "vllm.v1.engine.output_processor"
 
@@ -20,9 +18,9 @@ def fail_pooling_requests(call: Call) -> None:
 
 
 def crashed(call: Call) -> None:
-    """An error in the detokenizer or the logprobs ends the server, like one in the engine."""
+    """Record an error in the detokenizer or the logprobs, which ends the server too."""
     request_ids = [client_id(output.request_id) for output in call["engine_core_outputs"]]
-    CrashLog().record(call.result, 0, request_ids)
+    Ledger().crashed(call.result, 0, request_ids)
 
 
 PROBES = [

@@ -5,9 +5,10 @@ stamp is also a promise to act on verdicts: a worker that sees none only observe
 """
 
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokensan.probes.guard.sites import Verdict
+from tokensan.probes import Stamp, Verdict
 
 _STAMP = "tokensan_stamp"
 # The one field of a worker's output that is a free dictionary in every version. No request id is
@@ -15,22 +16,24 @@ _STAMP = "tokensan_stamp"
 _VERDICTS = ("tokensan",)
 
 
-class Stamp(NamedTuple):
-    step: int
-    policy: str
-    side_channel: str | None  # for ranks whose output vLLM discards
-    traceparents: dict[str, str]  # of the step's new requests
-    tokenizer_size: int = sys.maxsize
+class Envelope(NamedTuple):
+    """What the scheduler sends with a step."""
+
+    stamp: Stamp | None = None
+    traceparents: Mapping[str, str] = {}  # of the step's new requests
+    tokenizer_size: int = sys.maxsize  # only the scheduler has a tokenizer
 
 
-def put_stamp(scheduler_output: Any, stamp: Stamp) -> None:
-    # A plain tuple, which a worker without tokensan can still unpickle.
-    setattr(scheduler_output, _STAMP, tuple(stamp))
+def put_envelope(
+    scheduler_output: Any, stamp: Stamp, traceparents: dict[str, str], tokenizer_size: int
+) -> None:
+    # Plain tuples, which a worker without tokensan can still unpickle.
+    setattr(scheduler_output, _STAMP, (tuple(stamp), traceparents, tokenizer_size))
 
 
-def read_stamp(scheduler_output: Any) -> Stamp | None:
+def read_envelope(scheduler_output: Any) -> Envelope:
     fields = getattr(scheduler_output, _STAMP, None)
-    return None if fields is None else Stamp(*fields)
+    return Envelope() if fields is None else Envelope(Stamp(*fields[0]), *fields[1:])
 
 
 def put_verdicts(runner_output: Any, verdicts: list[Verdict]) -> None:

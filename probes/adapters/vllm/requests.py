@@ -3,10 +3,10 @@
 import os
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokensan.probes.guard.sites import Request
+from tokensan.probes import Request
 
 # Findings may be read some steps after their request has ended.
 _LINGER_STEPS = 16
@@ -57,8 +57,8 @@ class RequestBook:
         self._ended: deque[dict[str, _Entry]] = deque(maxlen=_LINGER_STEPS)
         self._unchecked_prompts: dict[str, int] = {}
 
-    def update(self, scheduler_output: Any, traceparents: dict[str, str]) -> list[str]:
-        """Returns the ids of the requests that are new, as a resumed one is not."""
+    def update(self, scheduler_output: Any, traceparents: Mapping[str, str]) -> list[str]:
+        """Note a step's requests, and return the ids of the new ones. A resumed one is not new."""
         if finished := scheduler_output.finished_req_ids:
             known = finished & self._running.keys()
             self._ended.appendleft({each: self._running.pop(each) for each in known})
@@ -84,7 +84,7 @@ class RequestBook:
         return arrivals
 
     def exempt(self, scheduler_output: Any, request_ids: Sequence[str]) -> list[int] | None:
-        """For each row, how many leading ids belong to a prompt that may hold markers.
+        """Return, for each row, how many leading ids belong to a prompt that may hold markers.
 
         Only the model knows which those are. It masks them, and the embedding probe sees the rest.
         """

@@ -3,17 +3,14 @@
 import sys
 from typing import Any
 
+from tokensan.probes import Call, Coverage, Ledger, Probe, announce, coverage
 from tokensan.probes.adapters.vllm import messages
-from tokensan.probes.adapters.vllm.delivery import Delivery
+from tokensan.probes.adapters.vllm.delivery import NEEDED_TO_EVICT, NEEDED_TO_FAIL, Delivery
 from tokensan.probes.adapters.vllm.requests import client_id
 from tokensan.probes.adapters.vllm.sharers import Sharers
-from tokensan.probes.attaching import patching
-from tokensan.probes.attaching.patching import Call, Probe
-from tokensan.probes.guard.ledger import Ledger
-from tokensan.probes.guard.ranks.other_ranks import OtherRanks
-from tokensan.tracer.write.switch import current_policy
 
 MODULE = "vllm.v1.core.sched.scheduler"
+_NAME = "vLLM's scheduler"
 _ATTRIBUTE = "tokensan_state"
 _NO_ANSWER = (
     "vLLM's worker does not answer, so no request is guarded: its runner is not one that tokensan "
@@ -29,45 +26,36 @@ class _State:
         has_other_ranks = (
             parallel.world_size > 1 and parallel.distributed_executor_backend != "external_launcher"
         )
-        self.step = 0
         self.awaits_answer = True
-        self.ledger = Ledger()
+        self.ledger = Ledger(other_ranks=has_other_ranks)
         self.sharers = Sharers()
-        self.other_ranks = OtherRanks() if has_other_ranks else None
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
 
 
 def start(call: Call) -> None:
     scheduler = call["self"]
-    found = patching.coverage(PROBES)
-    stock = sys.modules[MODULE].Scheduler
-    if type(scheduler).update_from_output is not stock.update_from_output:
+    found = coverage(PROBES)
+    can_repair = found.can_repair
+    if type(scheduler).update_from_output is not sys.modules[MODULE].Scheduler.update_from_output:
         found.missing["request failure"] = f"{type(scheduler).__name__} overrides the function"
-    if found.missing:
-        _announce_gap(found.missing)
-    else:
+        can_repair = False
+    if can_repair:
         setattr(scheduler, _ATTRIBUTE, _State(scheduler))
-
-
-def _announce_gap(missing: dict[str, str]) -> None:
-    patching.announce("vLLM's scheduler", patching.Coverage([], missing, can_repair=False))
+    if found.missing:
+        announce(_NAME, Coverage([], found.missing, can_repair))
 
 
 def stamp(call: Call) -> None:
     scheduler = call["self"]
     if (state := getattr(scheduler, _ATTRIBUTE, None)) is None:
         return
-    state.step += 1
     traceparents = {}
     for new in call.result.scheduled_new_reqs:
         headers = scheduler.requests[new.req_id].trace_headers
         if headers and "traceparent" in headers:
             traceparents[new.req_id] = headers["traceparent"]
-    address = state.other_ranks and state.other_ranks.address
-    policy = current_policy().value
-    stamp = messages.Stamp(state.step, policy, address, traceparents, state.tokenizer_size)
-    messages.put_stamp(call.result, stamp)
+    messages.put_envelope(call.result, state.ledger.stamp(), traceparents, state.tokenizer_size)
     # Blocks enter the prefix cache as they are scheduled.
     for request_id in state.ledger.tainted():
         Delivery(scheduler).evict(request_id)
@@ -76,24 +64,22 @@ def stamp(call: Call) -> None:
 def before_delivery(call: Call) -> None:
     scheduler, output = call["self"], call["model_runner_output"]
     state = getattr(scheduler, _ATTRIBUTE, None)
-    stamp = messages.read_stamp(call["scheduler_output"])
+    stamp = messages.read_envelope(call["scheduler_output"]).stamp
     if state is None or stamp is None:
         return
-    answer = messages.take_verdicts(output)
+    answer, delivery = messages.take_verdicts(output), Delivery(scheduler)
     if state.awaits_answer and output.req_ids:
         state.awaits_answer = False
         if answer is None:
-            _announce_gap({"model runner": _NO_ANSWER})
-    verdicts = answer or []
-    if state.other_ranks is not None:
-        verdicts += state.other_ranks.add_to(verdicts, stamp.step, state.ledger, scheduler)
+            announce(_NAME, Coverage([], {"model runner": _NO_ANSWER}, can_repair=False))
+    verdicts = state.ledger.gather(answer or [], stamp, delivery)
     if verdicts or state.ledger.cases:
-        call.memo = Delivery(scheduler)
+        call.memo = delivery
         try:
-            state.sharers.recompute(verdicts, scheduler, state.step)
+            state.sharers.recompute(verdicts, scheduler, state.ledger.steps)
         finally:  # whatever went wrong there, a repaired request must not go on
-            state.ledger.before_delivery(verdicts, call.memo)
-    state.sharers.hide_stale_rows(call["scheduler_output"], stamp.step)
+            state.ledger.before_delivery(verdicts, delivery)
+    state.sharers.hide_stale_rows(call["scheduler_output"], stamp.number)
 
 
 def after_delivery(call: Call) -> None:
@@ -107,7 +93,7 @@ def after_delivery(call: Call) -> None:
 def crashed(call: Call) -> None:
     if (state := getattr(call["self"], _ATTRIBUTE, None)) is not None:
         running = [client_id(request.request_id) for request in call["self"].running]
-        state.ledger.crashed(call.result, state.step, running)
+        state.ledger.crashed(call.result, state.ledger.steps, running)
 
 
 PROBES = [
@@ -122,5 +108,7 @@ PROBES = [
         after=after_delivery,
         failed=crashed,
         essential=True,
+        needs=NEEDED_TO_FAIL,
     ),
+    Probe("cache eviction", MODULE, "Scheduler._preempt_request", needs=NEEDED_TO_EVICT),
 ]

@@ -9,10 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from tokensan.probes.guard.sites import Verdict
-from tokensan.tracer.records import Action, Event
-
-_TARGET_INPUTS = (Event.MODEL_INPUTS, Event.EMBEDDING)
+from tokensan.probes import Verdict
 
 
 class Sharers:
@@ -20,7 +17,7 @@ class Sharers:
         self._stale_until: dict[str, int] = {}  # the last step whose output a request must not get
 
     def recompute(self, verdicts: Iterable[Verdict], scheduler: Any, last_step: int) -> None:
-        """Before the verdicts are acted on: a failed request no longer has its blocks."""
+        """Preempt the sharers of tainted blocks, before a failed request gives its blocks up."""
         for verdict in verdicts:
             if tainted := _tainted_blocks(verdict, scheduler):
                 # In reverse, so that they return to the queue in their order.
@@ -31,7 +28,7 @@ class Sharers:
                         self._preempt(request, scheduler, last_step)
 
     def hide_stale_rows(self, scheduler_output: Any, step: int) -> None:
-        """`update_from_output` reads the rows of just the requests that it finds scheduled."""
+        """Unschedule preempted requests, so that `update_from_output` skips their rows."""
         if stale := self._stale_until:
             scheduled = scheduler_output.num_scheduled_tokens
             scheduler_output.num_scheduled_tokens = {
@@ -42,7 +39,7 @@ class Sharers:
             self._stale_until = {each: last for each, last in stale.items() if last > step}
 
     def _preempt(self, request: Any, scheduler: Any, last_step: int) -> None:
-        """As vLLM's `reset_prefix_cache` does with running requests."""
+        """Preempt a running request, as vLLM's `reset_prefix_cache` does."""
         scheduler.running.remove(request)
         if "drop_stale_output" in inspect.signature(scheduler._preempt_request).parameters:
             scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
@@ -54,9 +51,8 @@ class Sharers:
 
 
 def _tainted_blocks(verdict: Verdict, scheduler: Any) -> set[int]:
-    """The blocks from a substituted input on; those before it are sound."""
-    substituted = verdict.taints_cache and verdict.action is not Action.OBSERVED
-    if not substituted or verdict.site not in _TARGET_INPUTS or verdict.position is None:
+    """Return a request's blocks from a substituted input on. Those before it are sound."""
+    if not verdict.replaced_input or verdict.position is None:
         return set()
     if (request := scheduler.requests.get(verdict.request_id)) is None:
         return set()

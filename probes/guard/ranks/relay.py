@@ -2,13 +2,14 @@
 
 import queue
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tokensan.probes.errors import report_own_error
 from tokensan.probes.guard.ranks import side_channel
-from tokensan.probes.guard.session import the_guard
+from tokensan.probes.guard.sites import Verdict
 from tokensan.probes.guard.step import Step
 
 # A step, whether only its forward pass has been launched, and the event that follows the launches.
@@ -18,11 +19,19 @@ _Job = tuple[Step, bool, Any]
 class Relay:
     """On the device path a thread does the waiting, so that the rank's own loop never syncs."""
 
-    def __init__(self, address: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        address: str,
+        device: torch.device,
+        collect: Callable[..., list[Verdict]],
+        *,
+        is_late: bool,
+    ) -> None:
         self._address = address
+        self._collect = collect
         self._device = device
         self._steps: queue.SimpleQueue[_Job] | None = None
-        if the_guard().is_late(device):
+        if is_late:
             self._steps = queue.SimpleQueue()
             threading.Thread(
                 target=self._serve, args=(self._steps,), name="tokensan-relay", daemon=True
@@ -53,5 +62,5 @@ class Relay:
                 report_own_error("the relay of a rank's verdicts", error)
 
     def _send(self, step: Step, forward_only: bool) -> None:
-        if verdicts := the_guard().collect(step, forward_only=forward_only):
+        if verdicts := self._collect(step, forward_only=forward_only):
             side_channel.send(self._address, verdicts)

@@ -1,4 +1,4 @@
-"""Carries verdicts to the scheduler from the ranks whose output vLLM discards.
+"""Carries verdicts to the scheduler from the ranks whose output the engine discards.
 
 A local datagram socket with no file behind it, used only on a fault. Anyone on the host can see
 its name, so a message must also hold a secret that only the engine's own processes are told.

@@ -69,13 +69,7 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
     }
 
 
-@contextlib.contextmanager
 def _as_in_a_warm_up():
     """Outside the engine's steps and warm-up runs, the layer's probe repairs nothing."""
     module = sys.modules.get("tokensan.probes.guard.session")
-    guard = module and module.the_guard()
-    if guard:
-        guard.enter(guard.dummy, torch.device("cpu"))
-    yield
-    if guard:
-        guard.leave()
+    return module.newest_session().dummy if module else contextlib.nullcontext()

@@ -19,7 +19,7 @@ def look_up(llm, name, ids, lora=False):
 
 def look_up_with_no_adapter(llm, ids):
     """As under a model runner that no adapter fits."""
-    sys.modules["tokensan.probes.guard.session"].the_guard.cache_clear()
+    sys.modules["tokensan.probes.guard.session"].sessions.clear()
     with set_current_vllm_config(llm.llm_engine.vllm_config):
         return _numbered_table()(torch.tensor(ids))[:, 0].int().tolist()
 
@@ -65,6 +65,7 @@ def _step(ids, verdicts):
     from tokensan.probes import Batch, Event, Rows, Site, current_policy, the_guard
 
     guard = the_guard()
+    guard.adapt(ids.device, max_requests=8, vocab_size=ROWS, find_request=lambda name: None)
     step = guard.begin(1, current_policy(), ids.device)
     step.batch = Batch([f"request-{row}" for row in range(len(ids))])
     one_each = Rows(ends=torch.arange(1, len(ids) + 1))

@@ -1,35 +1,19 @@
 """Probes the code in vLLM's models that indexes a table itself, with no embedding layer."""
 
-import functools
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from tokensan.probes.attaching import patching
-from tokensan.probes.pytorch import embedding, graph_ops, lookups, tables
+from tokensan.probes import Index, Probe, guard_lookup, index_of
 
 _ROTARY = "vllm.model_executor.layers.rotary_embedding"
 
 
-def attach(module: ModuleType) -> None:
-    """Probe the fused kernels with which DeepSeek V3.2 and GLM read a whole table on one rank.
+def guard_fused_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
+    name, names = original.__name__, list(inspect.signature(original).parameters)
 
-    If they change shape, the audit of the first steps reports the embedding as unguarded.
-    """
-    for name in ("fused_embed_norm", "fused_embed_eh_norm"):
-        original = getattr(module, name, None)
-        if inspect.isfunction(original) and original.__code__.co_filename != __file__:
-            names = list(inspect.signature(original).parameters)
-            if {"input_ids", "embed_table"}.issubset(names):
-                patching.replace_function(module, name, _fused_lookup(original, name, names))
-
-
-def _fused_lookup(original: Callable[..., Any], name: str, names: list[str]) -> Callable[..., Any]:
-    @functools.wraps(original)
     def probed(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
         rows = given["embed_table"].shape[0]
@@ -37,6 +21,20 @@ def _fused_lookup(original: Callable[..., Any], name: str, names: list[str]) -> 
         return original(**given)
 
     return probed
+
+
+# The fused kernels with which DeepSeek V3.2 and GLM read a whole table on one rank.
+PROBES = [
+    Probe(
+        "fused embedding",
+        "vllm.model_executor.layers.fused_embed_norm",
+        function,
+        ("input_ids", "embed_table"),
+        wrap=guard_fused_lookup,
+        optional=True,
+    )
+    for function in ("fused_embed_norm", "fused_embed_eh_norm")
+]
 
 
 def probe_short_position_tables(model: nn.Module, max_model_len: int) -> None:
@@ -54,12 +52,12 @@ def _position_rows(path: str, module: nn.Module) -> int:
     if kind.__module__.startswith(_ROTARY):
         return len(getattr(module, "cos_sin_cache", ()))
     if isinstance(module, nn.Embedding) and kind.forward is not nn.Embedding.forward:
-        return module.num_embeddings * tables.is_positional(path)  # as Whisper's is
+        return module.num_embeddings * (index_of(path) is Index.POSITION)  # as Whisper's is
     return 0
 
 
 def _is_probed(module: nn.Module) -> bool:
-    """vLLM shares rotary modules between layers and models."""
+    """Return whether it has our hook already: vLLM shares rotary modules between models."""
     return any(hook.__module__ == __name__ for hook in module._forward_pre_hooks.values())
 
 
@@ -77,10 +75,4 @@ def _position_check(module: nn.Module, rows: int) -> Callable[..., Any]:
 
 
 def _safe(ids: Any, rows: int, name: str, function: str) -> Any:
-    if not isinstance(ids, Tensor) or ids.dtype not in lookups.ID_TYPES:
-        return ids
-    if torch.compiler.is_dynamo_compiling():
-        return graph_ops.check_layer(ids, rows, rows, name, function)
-    return (
-        lookups.check_layer(ids, rows, rows, name, function) if embedding.is_readable(ids) else ids
-    )
+    return guard_lookup(lambda safe: safe, ids, rows, rows, name, function)

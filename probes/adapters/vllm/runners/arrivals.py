@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import Step
-from tokensan.tracer.policies import Stake
-from tokensan.tracer.records import Event
+from tokensan.probes import Event, Role, Site, Step
 
-PARAMETERS = Site(Event.PARAMETERS, "GPUModelRunner.execute_model")
-PROMPT = Site(Event.PROMPT, "GPUModelRunner.execute_model")
-V1_PENALTIES = Site(Event.PENALTIES, "apply_penalties", stake=Stake.PENALTY)
-V2_PENALTIES = Site(Event.PENALTIES, "bincount", stake=Stake.PENALTY)
+PARAMETERS = Site(Event.PARAMETERS, "GPUModelRunner.execute_model", role=Role.PROMPT)
+PROMPT = Site(Event.PROMPT, "GPUModelRunner.execute_model", role=Role.PROMPT)
+V1_PENALTIES = Site(Event.PENALTIES, "apply_penalties", role=Role.PENALTY)
+V2_PENALTIES = Site(Event.PENALTIES, "bincount", role=Role.PENALTY)
 
 # Each parameter whose ids pick logits, and the field of `SamplingParams` that holds them.
 _INDEXING = {

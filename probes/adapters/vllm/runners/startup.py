@@ -4,13 +4,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tokensan.probes import Adapter, Call, Probe, Site, Stage
 from tokensan.probes.adapters.vllm.layers import direct_lookups, embedding
 from tokensan.probes.adapters.vllm.runners.worker import Worker, is_first_stage, is_last_stage
-from tokensan.probes.attaching import patching
-from tokensan.probes.attaching.patching import Call, Probe
-from tokensan.probes.guard import audit
-from tokensan.probes.guard.sites import Site
-from tokensan.tracer.settings import settings
 
 
 class Inspection(NamedTuple):
@@ -18,12 +14,12 @@ class Inspection(NamedTuple):
 
     probes: Sequence[Probe] = ()  # further ones that it calls for
     unguarded: Sequence[str] = ()  # sentences for the operator
-    idle_sites: Sequence[str] = ()  # which those sentences account for
-    further_sites: Sequence[str] = ()  # that each of its steps passes
+    idle_stages: Sequence[str] = ()  # which those sentences account for
+    further_stages: Sequence[str] = ()  # that each of its steps passes
 
 
 def startup_probe(
-    adapter: str,
+    name: str,
     module: str,
     probes: Sequence[Probe],
     output_site: Site,
@@ -32,47 +28,35 @@ def startup_probe(
     def start(call: Call) -> None:
         runner = call["self"]
         seen = inspect(runner)
-        found = patching.coverage([*probes, *seen.probes])
-        for name, reason in embedding.attached().items():
-            if reason is None:
-                found.attached.append(name)
-            else:
-                found.missing[name] = reason
-        sites = _sites_of_a_step(runner.vllm_config, seen) - found.missing.keys()
-        worker = Worker(adapter, runner, output_site, found.can_repair, sites)
+        adapter = Adapter(name, [*probes, *seen.probes, *embedding.LAYERS.probes])
+        missing = adapter.coverage().missing
+        stages = _stages_of_a_step(runner.vllm_config, seen) - missing.keys()
+        unguarded = [*seen.unguarded, *_overridden(runner, probes), *_limits(runner.vllm_config)]
+        if any(each.startswith("compile_cache") for each in missing):
+            unguarded.append("a cached graph may be unguarded: set VLLM_DISABLE_COMPILE_CACHE=1")
+        Worker(adapter, runner, output_site, stages, unguarded)
         drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
         for model in (runner.model, getattr(drafter, "model", None)):
             if model is not None and hasattr(model, "named_modules"):
                 direct_lookups.probe_short_position_tables(model, runner.max_model_len)
-        patching.announce(
-            adapter,
-            found,
-            [*seen.unguarded, *_overridden(runner, probes), *_limits(runner.vllm_config)],
-            model=worker.model,
-            versions={
-                name: str(sys.modules[name].__version__)
-                for name in ("vllm", "torch", "triton")
-                if hasattr(sys.modules.get(name), "__version__")
-            },
-        )
 
     return Probe("start-up", module, "GPUModelRunner.load_model", after=start, essential=True)
 
 
-def _sites_of_a_step(config: Any, seen: Inspection) -> set[str]:
+def _stages_of_a_step(config: Any, seen: Inspection) -> set[str]:
     encodes_only = getattr(config.ec_transfer_config, "is_ec_producer", False)
     if encodes_only or getattr(config, "is_mm_encoder_only", False):
         return set()
-    sites = {audit.INPUTS, *seen.further_sites}
+    stages = {Stage.INPUTS, *seen.further_stages}
     if is_first_stage():
-        sites.add(audit.EMBEDDING)
+        stages.add(Stage.EMBEDDING)
     if is_last_stage() and config.model_config.runner_type != "pooling":
-        sites |= {audit.SAMPLED, audit.LOGITS} if settings().logits else {audit.SAMPLED}
-    return sites.difference(seen.idle_sites)
+        stages |= {Stage.SAMPLED, Stage.LOGITS}
+    return stages.difference(seen.idle_stages)
 
 
 def _overridden(runner: Any, probes: Sequence[Probe]) -> Iterator[str]:
-    """A platform's subclass may or may not call the method that holds the probe."""
+    """Yield a warning for each probed method that a platform's subclass overrides."""
     for owner in (runner, getattr(runner, "sampler", None)):
         bases = {base.__name__: base for base in reversed(type(owner).__mro__)}
         for probe in probes:
@@ -93,5 +77,3 @@ def _limits(config: Any) -> Iterator[str]:
             "a bad id seen only by a rank on another host than the scheduler's is repaired and "
             "recorded, but does not fail its request"
         )
-    if not settings().logits:
-        yield "logits are not checked (TOKENSAN_LOGITS is off): a broken row can give a legal id"

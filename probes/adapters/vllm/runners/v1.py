@@ -2,15 +2,10 @@
 
 import torch
 
-from tokensan.kernels.guard.interface import Rows, Sampled
+from tokensan.probes import Call, Event, Probe, Role, Rows, Sampled, Site, Stage, Step
 from tokensan.probes.adapters.vllm.runners import v1_history
 from tokensan.probes.adapters.vllm.runners.startup import startup_probe
 from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step, step_probes
-from tokensan.probes.attaching.patching import Call, Probe
-from tokensan.probes.guard import audit
-from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import Step
-from tokensan.tracer.records import Event
 
 RUNNER = "vllm.v1.worker.gpu_model_runner"
 BATCH = "vllm.v1.worker.gpu_input_batch"
@@ -24,9 +19,13 @@ SAMPLED = Site(Event.SAMPLER_OUTPUT, "Sampler.sample")
 RECOVERED = Site(Event.RECOVERED, "sample_recovered_tokens")
 VERIFIED = Site(Event.SAMPLER_OUTPUT, "rejection_sample")
 OTHER_SAMPLERS = Site(Event.SAMPLER_OUTPUT, "GPUModelRunner._sample")
-NEXT_TOKEN = Site(Event.NEXT_TOKEN, "SpecDecodeBaseProposer.prepare_next_token_ids_padded")
+NEXT_TOKEN = Site(
+    Event.NEXT_TOKEN, "SpecDecodeBaseProposer.prepare_next_token_ids_padded", role=Role.NEXT_TOKEN
+)
 ROTATION = Site(Event.ROTATION, "SpecDecodeBaseProposer.set_inputs_first_pass", drafter=True)
-DRAFTS = Site(Event.DRAFT_OUTPUT, "GPUModelRunner.propose_draft_token_ids", drafter=True)
+DRAFTS = Site(
+    Event.DRAFT_OUTPUT, "GPUModelRunner.propose_draft_token_ids", drafter=True, role=Role.DRAFT
+)
 OUTPUT = Site(Event.STEP_OUTPUT, "ModelRunnerOutput")
 
 
@@ -86,7 +85,7 @@ def verified_ids(call: Call, worker: Worker, step: Step) -> None:
 
 @in_step
 def other_samplers_ids(call: Call, worker: Worker, step: Step) -> None:
-    """Forks have fast paths that pass by both samplers above."""
+    """Check the ids of forks whose fast paths pass by both samplers above."""
     _check_sampled(OTHER_SAMPLERS, call.result.sampled_token_ids, None, worker, step)
 
 
@@ -101,7 +100,7 @@ def _check_sampled(
 
 @in_step
 def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
-    """Prompt logprobs index by the prompt's ids. `Arrivals` has dealt with a bad one's request."""
+    """Clamp the prompt ids that logprobs index by. `Arrivals` has failed a bad one's request."""
     if worker.arrivals.suspects and step.repair:
         call["token_ids"] = call["token_ids"].clamp(0, worker.vocab_size - 1)
 
@@ -112,12 +111,12 @@ def drafter_starts(call: Call, worker: Worker, step: Step) -> None:
     if hasattr(call["self"].drafter, "set_inputs_first_pass"):  # it has a model with an embedding
         step.begin_drafter(worker.device)
         if step.watched:
-            worker.audit.expect([audit.ROTATION, audit.DRAFTER_EMBEDDING])
+            step.expect([Stage.ROTATION, Stage.DRAFTER_EMBEDDING])
 
 
 @in_step
 def drafter_pads(call: Call, worker: Worker, step: Step) -> None:
-    """The drafter pads its batch once for the first pass, and once for all the later ones."""
+    """Note the start of the drafter's later passes, for which it pads its batch a second time."""
     worker.drafter_passes += 1
     if worker.drafter_passes == 2:
         step.begin_drafter(worker.device, decoding=True)

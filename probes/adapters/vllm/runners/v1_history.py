@@ -5,13 +5,8 @@ Both are checked before they write, so a fork that also writes its token table i
 
 from typing import Any
 
-from tokensan.kernels.guard.board import PLACEHOLDER
+from tokensan.probes import PLACEHOLDER, Call, Event, Site, Step
 from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step
-from tokensan.probes.attaching.patching import Call
-from tokensan.probes.guard.session import the_guard
-from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import Step
-from tokensan.tracer.records import Event
 
 OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "InputBatch.update_async_output_token_ids")
 DRAFT_IDS = Site(Event.ASYNC_DRAFTS, "InputBatch.update_async_spec_token_ids", drafter=True)
@@ -40,7 +35,7 @@ def output_ids(call: Call, worker: Worker, step: Step) -> None:
         live = ids[:count]
         if min(live) < 0 or max(live) >= worker.vocab_size:
             if worker.previous_step is not None:  # so that the chain begins where the id was born
-                the_guard().report_up_to(worker.previous_step)
+                worker.session.read(worker.previous_step)
             fields = _history_fields(batch, index, histories[index])
             step.check_host_ids(
                 OUTPUT_IDS, request_id, live, worker.vocab_size, padding=ids[count:],

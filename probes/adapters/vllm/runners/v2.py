@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from tokensan.kernels.guard.interface import Rows, Sampled
+from tokensan.probes import Call, Event, Policy, Probe, Role, Rows, Sampled, Site, Stage, Step
 from tokensan.probes.adapters.vllm.runners import v2_drafters
 from tokensan.probes.adapters.vllm.runners.startup import Inspection, startup_probe
 from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step, step_probes
-from tokensan.probes.attaching.patching import Call, Probe
-from tokensan.probes.guard import audit
-from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import Step
-from tokensan.tracer.policies import Policy
-from tokensan.tracer.records import Event
 
 RUNNER = "vllm.v1.worker.gpu.model_runner"
 OUTPUTS = "vllm.v1.worker.gpu.async_utils"
@@ -20,7 +14,7 @@ LOGPROBS = "vllm.v1.worker.gpu.sample.logprob"
 PENALTIES = "vllm.v1.worker.gpu.sample.penalties"
 
 INPUTS = Site(Event.MODEL_INPUTS, "GPUModelRunner.prepare_inputs")
-GATHERED = Site(Event.SAMPLER_OUTPUT, "compute_topk_logprobs")
+GATHERED = Site(Event.SAMPLER_OUTPUT, "compute_topk_logprobs", role=Role.SAMPLED)
 SAMPLED = Site(Event.SAMPLER_OUTPUT, "GPUModelRunner.sample")
 OUTPUT = Site(Event.ASYNC_OUTPUT, "AsyncOutput.get_output")
 
@@ -35,7 +29,7 @@ def _is_sharded(runner: Any) -> bool:
 
 @in_step
 def penalised_prompts(call: Call, worker: Worker, step: Step) -> None:
-    """Before `bincount`, which marks each new prompt's ids in a table with a row a request."""
+    """Hide bad ids from `bincount`, which marks each new prompt's in a row of its own."""
     call.memo = []
     for new in worker.scheduler_output.scheduled_new_reqs if worker.arrivals.suspects else ():
         if new.req_id in worker.arrivals.suspects:
@@ -81,7 +75,7 @@ def sampling_starts(call: Call, worker: Worker, step: Step) -> None:
 
 @in_step
 def processed_logits(call: Call, worker: Worker, step: Step) -> None:
-    """Many rows come in chunks."""
+    """Scan the logits after masks and penalties. A large batch comes in chunks."""
     logits = call.result[1] if isinstance(call.result, tuple) else call.result
     if worker.awaits_sampled and worker.scanned_logits is not None:
         step.scan_logits(logits, last=False, first_row=worker.scanned_logits)
@@ -95,8 +89,10 @@ def logits_of_older_samplers(call: Call) -> None:
 
 @in_step
 def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
-    """Logprobs index by id, unchecked. They get a harmless copy, and the id itself is dealt with
-    by `sampled_ids` or, in a prompt, by `Arrivals`."""
+    """Give logprobs a clamped copy of the ids that they index by.
+
+    The id itself is dealt with by `sampled_ids` or, in a prompt, by `Arrivals`.
+    """
     ids, batch = call["sampled_token_ids"], step.batch
     if step.policy is not Policy.TRACE:
         call["sampled_token_ids"] = ids.clamp(0, worker.vocab_size - 1)
@@ -106,7 +102,7 @@ def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
 
 @in_step
 def sampled_ids(call: Call, worker: Worker, step: Step) -> None:
-    """Before the host copy, the penalty counters, the pipeline's broadcast and the drafter."""
+    """Check sampled ids before the host copy, the penalties, the broadcast and the drafter."""
     output, counts, rejected = call.result
     worker.awaits_sampled = False
     sampled = Sampled(
@@ -120,14 +116,14 @@ def sampled_ids(call: Call, worker: Worker, step: Step) -> None:
 
 def inspect(runner: Any) -> Inspection:
     probes, unguarded = v2_drafters.inspect(getattr(runner, "speculator", None))
-    idle_sites = []
+    idle_stages = []
     if _is_sharded(runner):
         unguarded.append("logits are not checked under batch-sharded sampling, only ids")
-        idle_sites.append(audit.LOGITS)
+        idle_stages.append(Stage.LOGITS)
     if _is_partitioned(runner):
         unguarded.append("under prefill context parallelism a bad input id fails no request")
-        idle_sites.append(audit.INPUTS)
-    return Inspection(probes, unguarded, idle_sites, [probe.name for probe in probes])
+        idle_stages.append(Stage.INPUTS)
+    return Inspection(probes, unguarded, idle_stages, [probe.name for probe in probes])
 
 
 SITES = [

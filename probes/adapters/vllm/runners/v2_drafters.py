@@ -4,15 +4,20 @@ import functools
 import sys
 from typing import Any
 
-from tokensan.kernels.guard.board import PLACEHOLDER
-from tokensan.kernels.guard.interface import Rows
+from tokensan.probes import (
+    PLACEHOLDER,
+    Call,
+    Event,
+    Probe,
+    Role,
+    Rows,
+    Site,
+    Stage,
+    Step,
+    attach,
+    coverage,
+)
 from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step
-from tokensan.probes.attaching import patching
-from tokensan.probes.attaching.patching import Call, Probe
-from tokensan.probes.guard import audit
-from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import Step
-from tokensan.tracer.records import Event
 
 _MODULE = "vllm.v1.worker.gpu.spec_decode.{}.speculator"
 VERIFIER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler"
@@ -20,7 +25,7 @@ DFLASH = _MODULE.format("dflash")
 
 ROTATION = Site(Event.ROTATION, "prepare_prefill_inputs", drafter=True)
 MTP_ROTATION = Site(Event.ROTATION, "prepare_input_buffers", drafter=True)
-QUERIES = Site(Event.ROTATION, "prepare_dflash_inputs", drafter=True)
+QUERIES = Site(Event.ROTATION, "prepare_dflash_inputs", drafter=True, role=Role.INPUT)
 DRAFTS = Site(Event.DRAFT_OUTPUT, "Speculator.propose", drafter=True)
 
 
@@ -34,7 +39,7 @@ def allows_placeholders(worker: Worker) -> bool:
 
     The verifier reads them there. Only the embedding's probe keeps them from the table.
     """
-    return _verifier_rejects_placeholders() and audit.EMBEDDING not in worker.audit.missing
+    return _verifier_rejects_placeholders() and Stage.EMBEDDING not in worker.session.audit.missing
 
 
 def no_draft(worker: Worker) -> int:
@@ -47,7 +52,7 @@ def no_draft(worker: Worker) -> int:
     if getattr(getattr(runner, "speculator", None), "draft_logits", None) is None:
         return 0
     reads_ids_itself = getattr(runner.model, "requires_raw_input_tokens", False)
-    is_hidden = audit.EMBEDDING in worker.audit.proven or not worker.is_first_stage
+    is_hidden = Stage.EMBEDDING in worker.session.audit.proven or not worker.is_first_stage
     return PLACEHOLDER if allows_placeholders(worker) and is_hidden and not reads_ids_itself else 0
 
 
@@ -58,7 +63,7 @@ def drafter_starts(call: Call, worker: Worker, step: Step) -> None:
         step.begin_drafter(worker.device)
     if step.watched and _has_probed_inputs(type(speculator)):
         skips = call["num_speculative_tokens"] == 0 or getattr(speculator, "context_kv_only", False)
-        worker.audit.expect([] if skips else [audit.ROTATION, audit.DRAFTER_EMBEDDING])
+        step.expect([] if skips else [Stage.ROTATION, Stage.DRAFTER_EMBEDDING])
 
 
 @in_step
@@ -101,7 +106,7 @@ def draft_ids(call: Call, worker: Worker, step: Step) -> None:
 
 _INPUTS = [
     Probe(
-        audit.ROTATION,
+        Stage.ROTATION,
         _MODULE.format(package),
         function,
         ("input_buffers", "input_batch", *arguments),
@@ -144,15 +149,15 @@ PROBES = [
 
 def _has_probed_inputs(speculator: type) -> bool:
     modules = {each.__module__ for each in speculator.__mro__}
-    return bool(patching.coverage([each for each in _INPUTS if each.module in modules]).attached)
+    return bool(coverage([each for each in _INPUTS if each.module in modules]).attached)
 
 
 @functools.cache
 def _propose_probe(speculator: type) -> Probe:
-    """Each speculator has a `propose` of its own, so the one in use is probed when it is met."""
+    """Probe the `propose` of the speculator in use. Each kind has its own."""
     path = f"{speculator.__name__}.propose"
-    probe = Probe(audit.DRAFTS, speculator.__module__, path, before=drafter_starts, after=draft_ids)
-    patching.attach([probe], sys.modules[speculator.__module__])
+    probe = Probe(Stage.DRAFTS, speculator.__module__, path, before=drafter_starts, after=draft_ids)
+    attach([probe], sys.modules[speculator.__module__])
     return probe
 
 

@@ -1,0 +1,131 @@
+"""One engine's findings boards, and the reading of them into verdicts."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tokensan.kernels.guard.board import Finding
+from tokensan.probes.guard.crashes import CrashLog
+from tokensan.probes.guard.device import Device
+from tokensan.probes.guard.reporter import Reporter
+from tokensan.probes.guard.site_numbers import SiteNumbers
+from tokensan.probes.guard.sites import Role, Site, Verdict
+from tokensan.probes.guard.step_state import StepState
+from tokensan.tracer.records import Action
+
+
+class Findings:
+    def __init__(self, reporter: Reporter, buffers: int, rows: int) -> None:
+        self.reporter = reporter
+        self.sites = SiteNumbers()
+        self.lock = threading.RLock()  # outputs may be collected on another thread
+        self.steps: list[StepState | None] = [None] * buffers  # the one that uses each buffer
+        self.waiting: list[StepState] = []  # those with verdicts that nobody has collected
+        self.devices: dict[torch.device, Device] = {}
+        self.last_number = 0
+        self._rows = rows
+        self._crashes = CrashLog()
+
+    def on(self, device: torch.device) -> Device:
+        """Return the board and kernels of `device`, making them if need be."""
+        state = self.devices.get(device)
+        if state is None:
+            state = self.devices[device] = Device(device, len(self.steps), self._rows)
+        return state
+
+    def is_clean(self) -> bool:
+        for state in tuple(self.devices.values()):  # noqa: SIM110 (a generator costs every step)
+            if not state.board.is_clean():
+                return False
+        return True
+
+    def give_buffer(self, step: StepState) -> None:
+        """Let `step` take over its buffer, after reading what the last user left there."""
+        if not self.is_clean():
+            self.read(self.steps[step.buffer])
+        self.steps[step.buffer] = step
+
+    def read(self, step: StepState | None, is_done: Callable[[Site], bool] | None = None) -> None:
+        """Report a step's findings, at the sites whose kernels are known to have finished.
+
+        A GPU may reorder the stores of a kernel that is still running.
+        """
+        with self.lock:
+            if step is None or self.steps[step.buffer] is not step:
+                return
+            for state in tuple(self.devices.values()):
+                for number in self.sites.in_hop_order(state.board.dirty_sites(step.buffer)):
+                    site = self.sites[number]
+                    if is_done is None or is_done(site):
+                        own_fields = step.own_fields.get(number, {})
+                        for finding in state.board.take(step.buffer, number):
+                            self.report(step, site, finding, None, own_fields)
+
+    def read_up_to(self, step: StepState, *, forward_only: bool = False) -> None:
+        """Report the findings that precede the output of `step`, or only its sampling."""
+        with self.lock:
+            for earlier in self._in_order():
+                if earlier.number is None or earlier.serial < step.serial:
+                    self.read(earlier)
+            self.read(step, _is_in_forward_pass if forward_only else _is_before_output)
+
+    def drain(self) -> None:
+        """Report every finding. The device must be idle or dead."""
+        if not self.is_clean():
+            for step in self._in_order():
+                self.read(step)
+
+    def report(
+        self,
+        step: StepState,
+        site: Site,
+        finding: Finding,
+        request_id: str | None,
+        own_fields: dict[str, Any],
+    ) -> None:
+        with self.lock:
+            verdict = self.reporter.report(step, site, finding, request_id, own_fields)
+            if verdict is None:
+                return
+            if step.is_call:
+                step.verdicts = step.verdicts or [verdict]  # the first is raised, if any is
+                return
+            if not step.verdicts:
+                self.waiting.append(step)
+            step.verdicts.append(verdict)
+            if verdict.action is Action.OBSERVED:
+                self._crashes.last_unrepaired = self.last_number
+
+    def take_up_to(self, step: StepState) -> list[Verdict]:
+        """Return the waiting verdicts of `step` and of the steps before it."""
+        with self.lock:
+            due = sorted((each for each in self.waiting if each.serial <= step.serial), key=_serial)
+            self.waiting = [each for each in self.waiting if each.serial > step.serial]
+            verdicts = [verdict for each in due for verdict in each.verdicts]
+            for each in due:
+                each.verdicts = []
+            return verdicts
+
+    def crashed(self, error: BaseException, scheduled: Iterable[str] = ()) -> None:
+        """Report what is unread as the engine dies, and the crash if an index was its reason."""
+        self.drain()
+        in_flight = [step for step in self._in_order() if not step.is_collected]
+        names = [*scheduled, *(name for step in in_flight for name in step.batch.request_ids)]
+        self._crashes.record(error, self.last_number, map(self.reporter.client_id, names))
+
+    def _in_order(self) -> list[StepState]:
+        return sorted(filter(None, self.steps), key=_serial)
+
+
+def _serial(step: StepState) -> int:
+    return step.serial
+
+
+def _is_before_output(site: Site) -> bool:
+    return not site.drafter
+
+
+def _is_in_forward_pass(site: Site) -> bool:
+    return not site.drafter and site.role is Role.INPUT
