@@ -17,7 +17,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def _option(flag: str, kind: Any, help: str, name: str | None = None) -> Callable[[Any], Any]:
-    """A field of `EngineConfig`, which has the defaults."""
+    """Return the flag for a field of `EngineConfig`, which has the defaults."""
     name = name or flag.partition("/")[0].removeprefix("--").replace("-", "_")
     kind = click.Choice(kind) if isinstance(kind, tuple) else kind
     default = getattr(EngineConfig, name)

@@ -106,7 +106,7 @@ class Batch:
             self.input_ids.index_copy_(0, upload(slots, self.device), values)
 
     def take_drafts(self) -> Tensor:
-        """The flat drafts, for the verifier. The model sees id 0 where it sees an empty slot."""
+        """Return the flat drafts for the verifier. The model gets id 0 in an empty slot."""
         drafts = self.input_ids[self.draft_slots]
         self.input_ids[self.draft_slots] = drafts.masked_fill(drafts == PLACEHOLDER, 0)
         return drafts

@@ -51,7 +51,7 @@ class Engine:
     def new_request(
         self, prompt: str | list[int], params: SamplingParams, origin: Origin | None = None
     ) -> Request:
-        """Raises `RequestError` for what cannot be served. `scheduler.add` then queues it."""
+        """Make a request for `scheduler.add`, or raise `RequestError` if it cannot be served."""
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         return Request(ids, params, origin or Origin("request"), self.tokenizer, self.max_model_len)
 

@@ -15,7 +15,7 @@ _NGRAM_LENGTHS = (4, 3, 2)
 
 
 def look_up_ngram(token_ids: list[int], count: int) -> list[int]:
-    """What followed the sequence's last few tokens when they last occurred."""
+    """Return what followed the sequence's last few tokens when they last occurred."""
     packed = array("q", token_ids)
     history, size = packed.tobytes(), packed.itemsize
     for length in _NGRAM_LENGTHS:

@@ -28,55 +28,55 @@ class Hooks:
     """The points, in the order of a step. Rows are in the order of `step_begin`'s ids."""
 
     def step_begin(self, number: int, request_ids: list[str]) -> None:
-        """Before anything of a step runs."""
+        """Called before anything of a step runs."""
 
     def async_output(self, request_id: str, ids: list[int], fields: dict[str, Any]) -> None:
-        """Ids of the step in flight, about to replace placeholders in the host's token table."""
+        """Called with sampled ids that are about to replace placeholders in the token table."""
 
     def async_drafts(self, request_id: str, ids: list[int]) -> None:
-        """Drafts about to replace placeholders on the host, for penalties and grammars."""
+        """Called with drafts about to replace placeholders on the host, for penalties and grammars."""
 
     def model_inputs(self, batch: Batch) -> None:
-        """`batch.input_ids`, about to enter the target. Among its drafts -1 is an empty slot."""
+        """Called before `batch.input_ids` enter the target. Among drafts, -1 is an empty slot."""
 
     def logits(self, logits: Tensor, last: bool) -> None:
-        """As sampled: the rows that verify drafts, if any, and then each request's last row."""
+        """Called with the logits that verify drafts, if any, then with each request's last row."""
 
     def recovered(self, ids: Tensor, batch: Batch) -> None:
-        """A candidate for each draft. Only that of a request's first rejected draft is used."""
+        """Called with a recovered token for each draft. Only the first rejected one's is used."""
 
     def sampled(self, ids: Tensor, batch: Batch) -> None:
-        """[requests, width], padded with -1, before anything has read it."""
+        """Called with the sampled [requests, width] ids, padded with -1, before they are read."""
 
     def next_tokens(self, ids: Tensor, batch: Batch) -> None:
-        """The token that each request goes on from."""
+        """Called with the token that each request goes on from."""
 
     def rotation(self, ids: Tensor, ends: Tensor) -> None:
-        """The flat inputs of a drafter's first pass."""
+        """Called with the flat inputs of a drafter's first pass."""
 
     def drafts(self, ids: Tensor) -> None:
-        """[requests, drafts] from a draft model or head, for the next step."""
+        """Called with [requests, drafts] ids from a draft model or head, for the next step."""
 
     def step_end(self) -> None:
-        """All of the step has been launched, and may still be running."""
+        """Called when all of the step has been launched. It may still be running."""
 
     def output_ready(self, number: int) -> None:
-        """The host has waited for that step's sampled rows. Its drafter may still be running.
+        """Called when the host has waited for a step's sampled rows, but not for its drafter.
 
         Where the next step needs those rows, this comes at its start, before `async_output`.
         """
 
     def before_delivery(self, scheduler: Scheduler) -> None:
-        """The last moment for `scheduler.fail` and `scheduler.evict` to hold those rows back."""
+        """Called at the last moment for `scheduler.fail` and `scheduler.evict` to hold those rows back."""
 
     def after_delivery(self, scheduler: Scheduler) -> None:
-        """Requests have taken their tokens, which no client has seen yet."""
+        """Called when requests have taken their tokens, which no client has seen yet."""
 
     def request_end(self, request: Request, finish_reason: str | None) -> None:
-        """For whatever reason. A step that holds it may still be in flight."""
+        """Called when a request ends for any reason. A step that holds it may still be in flight."""
 
     def crash(self, error: BaseException) -> None:
-        """The engine is dying of `error`."""
+        """Called when the engine is dying of `error`."""
 
     def listen(self, listener: object) -> None:
         for point in POINTS:

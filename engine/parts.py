@@ -16,12 +16,12 @@ FILLER = 0
 
 
 def count_valid(ids: list[int], vocab_size: int) -> int:
-    """A sampled row ends at its first id that is not in the vocabulary."""
+    """Return a sampled row up to its first id that is not in the vocabulary."""
     return next((n for n, token in enumerate(ids) if not 0 <= token < vocab_size), len(ids))
 
 
 def backup_token(row: Row) -> int:
-    """What a row goes on from if it yields no token: more of its prompt, where there is more."""
+    """Return the token that a row goes on from if it samples none: the next of its prompt."""
     return FILLER if row.samples else row.sequence.token_ids[row.end]
 
 
@@ -46,7 +46,7 @@ class Parts:
 
     @classmethod
     def of(cls, backend: str) -> "Parts":
-        """With the kernels of "triton", or their twins of "torch"."""
+        """Return the parts with the kernels of "triton", or their twins of "torch"."""
         kernels = importlib.import_module(f"tokensan.kernels.sampling.{backend}_kernels")
         return cls(
             kernels.sample_recovered_tokens,

@@ -29,7 +29,7 @@ class Destination(NamedTuple):
 
 
 def destinations(environ: Mapping[str, str]) -> list[Destination]:
-    """Empty unless asked for: the SDK's own default is to try a collector on localhost."""
+    """Return where spans go: nowhere unless asked, though the SDK would try localhost."""
     if _value(environ, "OTEL_SDK_DISABLED").lower() == "true":
         return []
     endpoint = otlp_value(environ, "ENDPOINT")
@@ -51,7 +51,7 @@ def destinations(environ: Mapping[str, str]) -> list[Destination]:
 
 
 def without_secrets(text: str) -> str:
-    """`text` without the passwords and query strings of its URLs."""
+    """Return `text` without the passwords and query strings of its URLs."""
     return printable(_SECRETS_IN_A_URL.sub("", text), 400)
 
 
@@ -76,7 +76,7 @@ def _check(setting: str, value: str, valid: tuple[str, ...]) -> None:
 
 
 def otlp_value(environ: Mapping[str, str], name: str) -> str:
-    """The variable for traces wins over the one for all signals."""
+    """Return an OTLP variable. The one for traces wins over the one for all signals."""
     for_traces = _value(environ, f"OTEL_EXPORTER_OTLP_TRACES_{name}")
     return for_traces or _value(environ, f"OTEL_EXPORTER_OTLP_{name}")
 

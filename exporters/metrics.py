@@ -55,7 +55,7 @@ class Metrics:
         self._set_policy(policy)
 
     def serve(self, host: str, port: int) -> None:
-        """Raises OSError."""
+        """Serve the metrics on a thread, or raise OSError."""
         start_http_server(port, host, self.registry)
 
     def count(self, record: Record) -> None:
@@ -91,7 +91,7 @@ class Metrics:
         return printable(event) if event in self._sites else "other"
 
     def _note_probes(self, record: Record) -> None:
-        """Each rank repeats the names, and the scheduler's process adds its own."""
+        """Count probes by name, since each rank repeats them and the scheduler adds its own."""
         adapter, mode = printable(record.get("adapter")), printable(record.get("mode") or "guard")
         for gauge, labels, names in (
             (self._attached, (adapter, mode), record.get("attached")),

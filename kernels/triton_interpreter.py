@@ -7,7 +7,7 @@ import triton
 
 
 def allow_scalar_loop_bounds() -> None:
-    """That interpreter calls `int` on an array of one element, which that NumPy refuses."""
+    """Patch the interpreter's `int` of an array of one element, which newer NumPy refuses."""
     if os.environ.get("TRITON_INTERPRET") != "1" or not triton.__version__.startswith("3.6."):
         return
     from triton.runtime import interpreter

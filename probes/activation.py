@@ -39,7 +39,7 @@ def activate() -> None:
 
 
 def activate_as_plugin() -> None:
-    """vLLM's general plugin. A bad setting raises, which stops the server as it starts."""
+    """Guard this process if a policy is set. vLLM calls this, and a bad setting stops it."""
     if os.environ.get("TOKENSAN_POLICY", "").strip():
         from tokensan.tracer.settings import settings
 
@@ -48,7 +48,7 @@ def activate_as_plugin() -> None:
 
 
 def third_party_adapters() -> list[tuple[str, str]]:
-    """(module to watch, "package.module:function") for each entry point in `ADAPTER_GROUP`.
+    """Return (module to watch, "package.module:name") for each entry point of an adapter.
 
     Read by hand: importing importlib.metadata and asking it takes many times as long.
     """

@@ -55,7 +55,7 @@ def classify(seen: Evidence) -> Cause:
 
 
 def extreme_parameters(parameters: Mapping[str, object]) -> list[str]:
-    """The names of those that can turn a sound logit into NaN or +inf."""
+    """Return the names of the parameters that can turn a sound logit into NaN or +inf."""
     return [name for name, value in parameters.items() if _is_extreme(name, value)]
 
 

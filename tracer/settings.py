@@ -38,7 +38,7 @@ class Settings:
     run_id: str = field(default_factory=new_run_id)
 
     def variables(self) -> dict[str, str]:
-        """The environment from which another process reads these same settings."""
+        """Return the environment from which another process reads these same settings."""
         values = {option.variable: getattr(self, option.name) for option in OPTIONS}
         return {
             variable: str(int(value) if isinstance(value, bool) else value)
@@ -162,7 +162,7 @@ OPTIONS = (
 
 
 def read_settings(environ: Mapping[str, str], flags: Mapping[str, str] | None = None) -> Settings:
-    """Flags, keyed by option name, win over variables. An empty variable counts as unset."""
+    """Read the settings. Flags win over variables, and an empty variable counts as unset."""
     values: dict[str, Any] = {}
     for option in OPTIONS:
         if flags and option.name in flags:
@@ -177,5 +177,5 @@ def read_settings(environ: Mapping[str, str], flags: Mapping[str, str] | None = 
 
 @functools.cache
 def settings() -> Settings:
-    """This process's settings. Raises `SettingsError`."""
+    """Return this process's settings. Raises `SettingsError`."""
     return read_settings(os.environ)

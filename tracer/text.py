@@ -6,7 +6,7 @@ _BACKTICKS = re.compile("`+")
 
 
 def printable(value: object, limit: int = 200) -> str:
-    """`value` on one line, with control and direction characters spelled out as escapes."""
+    """Return `value` on one line, with control and direction characters spelled out as escapes."""
     text = str(value)
     if len(text) > limit:
         text = f"{text[: limit // 2]}...{text[-limit // 2 :]}"
@@ -16,14 +16,14 @@ def printable(value: object, limit: int = 200) -> str:
 
 
 def code_span(value: object) -> str:
-    """Markdown that shows `value` as it is: no link, mention, image or HTML."""
+    """Return Markdown that shows `value` as it is: no link, mention, image or HTML."""
     text = printable(value, 400) or " "
     ticks = "`" * (_longest_backticks(text) + 1)
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def code_block(text: str, language: str = "text") -> str:
-    """A Markdown block that nothing in `text` can close."""
+    """Return a Markdown block that nothing in `text` can close."""
     fence = "`" * max(3, _longest_backticks(text) + 1)
     return f"{fence}{language}\n{text}\n{fence}"
 

@@ -85,7 +85,7 @@ class Server:
         return answer
 
     def health(self) -> dict[str, int] | None:
-        """None unless the server is up and well."""
+        """Return the server's health, or None unless it is up and well."""
         with contextlib.suppress(OSError, http.client.HTTPException), self._connect() as connection:
             connection.request("GET", "/health")
             with connection.getresponse() as response:

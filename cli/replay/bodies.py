@@ -16,7 +16,7 @@ _NEEDED = ("model", "prompt")
 
 
 def rebuild(request: Record) -> tuple[Body, list[str]]:
-    """The body for a `faulty_request` record, and the names of what it has to go without."""
+    """Return the body for a `faulty_request` record, and the names of what it must leave out."""
     parameters = request.get("parameters") or {}
     values = request.get("constraint_values") or {}
     body: Body = {"prompt": request["prompt_token_ids"]}
@@ -32,7 +32,7 @@ def is_random(body: Body) -> bool:
 
 
 def shrink(body: Body, is_faulty: Callable[[Body], bool]) -> Body:
-    """A faulty request from which no one field, nor half of the prompt, can be taken."""
+    """Return a faulty request from which no field, and neither half of the prompt, can be taken."""
     before = None
     while body != before:  # one field can be needed only because of another
         before = body

@@ -52,7 +52,7 @@ class Server:
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
 
     def models(self) -> dict[str, str | None]:
-        """The served names, each with the model it stands for."""
+        """Return the served names, each with the model it stands for."""
         try:
             with self._request("/v1/models") as response:
                 status, listing = response.status, _parse(response.read())
@@ -66,7 +66,7 @@ class Server:
         return {str(card.get("id")): card.get("root") for card in cards}
 
     def is_healthy(self) -> bool:
-        """A gateway may hide /health, and then its list of models has to do."""
+        """Ask /health or, if a gateway hides that, for the list of models."""
         with contextlib.suppress(*_CONNECTION_ERRORS):
             for path in ("/health", "/v1/models"):
                 with self._request(path) as response:
@@ -98,7 +98,7 @@ class Server:
 
 
 def judge(status: int, lines: Iterable[bytes]) -> Answer:
-    """What an answer of /v1/completions, streamed or not, says of its request."""
+    """Tell from an answer of /v1/completions, streamed or not, how its request ended."""
     finished = None
     for message in _messages(lines):
         error = message.get("error")

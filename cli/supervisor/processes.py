@@ -27,7 +27,7 @@ class Command:
     """A running command. Create it before any thread, since threads inherit the signal mask."""
 
     def __init__(self, arguments: Sequence[str], environ: Mapping[str, str]) -> None:
-        """Raises OSError if it cannot start."""
+        """Start the command, or raise OSError."""
         # Children inherited through exec, such as the `tee` of `2> >(tee log)`, are not its own.
         self._bystanders = _descendants(set())
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so can be found

@@ -96,7 +96,7 @@ class Summary:
         self._incidents += sum(not (found.is_notice or found.resumed) for found in incidents)
 
     def _first_and_last(self) -> list[Incident]:
-        """The first two incidents, and the last: if the engine died, it died of that one.
+        """Return the first two incidents, and the last: if the engine died, it died of that one.
 
         Assembled anew, because an incident may close long before its outcome is known.
         """

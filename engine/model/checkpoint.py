@@ -15,7 +15,7 @@ ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 
 def locate(model: str) -> Path:
-    """The folder of a model given by path or by name, downloaded if need be."""
+    """Return the folder of a model given by path or by name, downloaded if need be."""
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download

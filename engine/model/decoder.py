@@ -30,7 +30,7 @@ class _Weights:
         return rms_norm(self.tensor(f"{name}.weight"), self.checkpoint.norm_epsilon)
 
     def linear(self, *names: str) -> Op:
-        """One product for several projections of the same input."""
+        """Join several projections of the same input, so that they take one product."""
         weight = torch.cat([self._read(f"{name}.weight") for name in names])
         has_bias = f"{names[0]}.bias" in self.checkpoint
         bias = torch.cat([self._read(f"{name}.bias") for name in names]) if has_bias else None
@@ -135,7 +135,7 @@ class Decoder:
     def forward(
         self, ids: Tensor, layout: Layout, cache: list[Tensor], hidden: Tensor | None = None
     ) -> Tensor:
-        """The hidden state after each of the flat `ids`. A head also reads the one before it."""
+        """Return the hidden state after each flat id. A head also reads the previous state."""
         x = F.embedding(ids, self._table)
         if self._fuse is not None and hidden is not None:
             x = self._fuse(torch.cat([x, hidden], dim=1))

@@ -36,7 +36,7 @@ class Grammar:
                 self._matcher.consume_token(token)
 
     def forbidden(self, vocab_size: int) -> Tensor:
-        """A mask of the tokens that cannot come next: all of them, once the grammar is violated."""
+        """Return a mask of the tokens that cannot come next: all, once the grammar is violated."""
         allowed = bytearray(self._matcher.compute_logit_bias())
         if self._matcher.is_error():
             return torch.ones(vocab_size, dtype=torch.bool)

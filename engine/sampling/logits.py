@@ -13,7 +13,7 @@ from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
 
 
 def shape_logits(logits: Tensor, row: Row) -> None:
-    """`logits[i]` is for the token that follows the row's first i drafts."""
+    """Apply a request's masks and penalties. `logits[i]` follows the row's first i drafts."""
     request, params, device = row.request, row.request.params, logits.device
     if params.logit_bias:
         bias = upload(list(params.logit_bias.values()), device, logits.dtype)
@@ -67,7 +67,7 @@ def _penalize(scores: Tensor, prompt: list[int], output: list[int], params: Samp
 
 
 def _apply_cut_offs(logits: Tensor, params: SamplingParams) -> None:
-    """Each drops what is strictly below a threshold, so the best token always stays."""
+    """Apply top-k, top-p and min-p. The best token always stays."""
     if params.min_p:
         floor = logits.amax(dim=1, keepdim=True) + math.log(params.min_p)
         logits.masked_fill_(logits < floor, -torch.inf)

@@ -113,7 +113,7 @@ class Sampler:
         return noise.clamp_(min=1e-30)
 
     def _generator(self, row: Row) -> torch.Generator:
-        """A seeded request's draws depend on its position, not on its company or preemptions."""
+        """Draw random numbers. A seeded request's depend only on its seed and position."""
         if (seed := row.request.params.seed) is None:
             return self._shared
         digest = hashlib.blake2b(f"{seed} {row.end}".encode(), digest_size=8).digest()

@@ -94,7 +94,7 @@ class Scheduler:
         return request_id in self.requests
 
     def delivered(self, request_id: str) -> int:
-        """How many tokens of the latest step the request took."""
+        """Return how many tokens of the latest step the request took."""
         return self._delivered.get(request_id, 0)
 
     def _admit(self, budget: int) -> Work | None:
@@ -114,7 +114,7 @@ class Scheduler:
         return self._share(request, budget, is_new=True)
 
     def _share(self, request: Request, budget: int, *, is_new: bool = False) -> Work | None:
-        """The request's next work, or None if there are no blocks for it."""
+        """Return the request's next work, or None if there are no blocks for it."""
         length = len(request.token_ids) + request.num_placeholders
         start = request.num_computed
         count = min(length - start, budget)
@@ -159,7 +159,7 @@ class Scheduler:
             self._outputs.append(output)
 
     def _fail_for_want_of_a_token(self, request: Request, top_logit: float) -> None:
-        """To try again would give the same empty row, for ever."""
+        """Fail a request that got no token: to try again would give the same empty row."""
         if top_logit == -math.inf:
             cause = "the request's constraints masked every logit"
         elif math.isfinite(top_logit):

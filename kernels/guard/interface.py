@@ -97,5 +97,5 @@ class GuardKernels(Protocol):
 
 
 def lookup_programs(count: int, board_rows: int, owned: bool) -> int:
-    """Depends on the shape alone, as a captured launch needs."""
+    """Return the size of a lookup's grid. It depends on the shape alone, as a graph needs."""
     return min(count + 1 if owned else -(-count // BLOCK), board_rows)

@@ -144,7 +144,7 @@ def _check_segment(
     slots: tl.tensor, dirty: tl.tensor, board_rows: tl.tensor, site: tl.tensor, row: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A clean segment is read once. Repairs go to `copy` if there is one, else in place."""
+    """Check one row's ids, and repair them in `copy` if there is one, else in place."""
     lanes = tl.arange(0, BLOCK).to(tl.int64)
     first = length
     for offset in range(0, length, BLOCK):

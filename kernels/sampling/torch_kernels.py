@@ -11,12 +11,12 @@ PLACEHOLDER = -1
 
 
 def owners(ends: Tensor, count: int) -> Tensor:
-    """The row of each of `count` flat entries."""
+    """Return the row of each of `count` flat entries."""
     return torch.searchsorted(ends, torch.arange(count, device=ends.device), right=True)
 
 
 def race_scores(probs: Tensor, noise: Tensor, drafts: Tensor, draft_ends: Tensor) -> Tensor:
-    """Each id's score in the race to replace a draft. A NaN never wins."""
+    """Return each id's score in the race to replace a draft. A NaN never wins."""
     scores = probs / noise[owners(draft_ends, len(drafts))]
     is_draft = torch.arange(probs.shape[1], device=probs.device) == drafts[:, None]
     return scores.masked_fill_(is_draft | scores.isnan(), -torch.inf)
@@ -25,7 +25,7 @@ def race_scores(probs: Tensor, noise: Tensor, drafts: Tensor, draft_ends: Tensor
 def sample_recovered_tokens(
     probs: Tensor, noise: Tensor, drafts: Tensor, draft_ends: Tensor, tile: int
 ) -> Tensor:
-    """For each draft, the token to use if it is rejected: a sample of `probs` without the draft.
+    """Return the token to use if each draft is rejected: a sample of `probs` without it.
 
     The largest of probability over exponential noise is such a sample, with no need to normalise.
     `probs` is [drafts, vocabulary] and `noise` [requests, vocabulary]. Only the kernel has tiles.
@@ -60,7 +60,7 @@ def rejection_sample(
 def prepare_next_token_ids_padded(
     sampled: Tensor, discarded: Tensor, backup: Tensor, vocab_size: int
 ) -> tuple[Tensor, Tensor]:
-    """The token that each request goes on from, and the length of its row's valid prefix.
+    """Return the token that each request goes on from, and the length of its row's valid prefix.
 
     A row that is discarded or has no valid prefix goes on from its `backup`.
     """
@@ -73,7 +73,7 @@ def prepare_next_token_ids_padded(
 def rotate_inputs(
     ids: Tensor, ends: Tensor, next_ids: Tensor, rejected: Tensor, extra: int
 ) -> tuple[Tensor, Tensor]:
-    """A drafter's flat inputs, and where each request's next token lies in them.
+    """Return a drafter's flat inputs, and where each request's next token lies in them.
 
     With `extra` 0 each row moves left by one to make room for its next token; with 1 it grows by
     a slot instead. Slots of rejected drafts keep the batch's shape, and hold id 0.

@@ -46,7 +46,7 @@ class SiteNumbers:
         return sorted(numbers, key=lambda number: _hop_order(self._sites[number]))
 
     def _add_table(self, site: Site) -> int:
-        """A drafter may share the target's table, and its lookups go to the next number."""
+        """Number a table twice, since a drafter may share it: its lookups get the second."""
         number = self._tables
         self._sites[number], self._sites[number + 1] = site, site._replace(drafter=True)
         self._tables += 2

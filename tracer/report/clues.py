@@ -16,7 +16,7 @@ _SAMPLER = (Event.RECOVERED, Event.SAMPLER_OUTPUT)
 
 
 def clues(incident: Incident) -> list[str]:
-    """Safe to print."""
+    """Return what the value and its row suggest, in sentences that are safe to print."""
     facts = Facts(incident)
     if facts.value is None or not facts.is_out_of_range:
         return []

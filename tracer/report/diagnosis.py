@@ -20,7 +20,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(incident: Incident) -> Diagnosis:
-    """Safe to print."""
+    """Return the incident's cause in words and what to try, safe to print."""
     facts = Facts(incident)
     if facts.is_crash:
         return _crash(facts)
@@ -289,7 +289,7 @@ def _call_advice(facts: Facts) -> list[str]:
 
 
 def _named_elsewhere(facts: Facts) -> Diagnosis:
-    """A cause from the hook API or a later release."""
+    """Describe a cause from the hook API or a later release."""
     return Diagnosis("as named by the probe that saw it", [])
 
 

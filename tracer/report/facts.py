@@ -34,11 +34,11 @@ class Facts:
         self.bound: int | None = self.first.get("bound")
 
     def hop(self, *events: str) -> Record:
-        """The first hop at one of `events`, or an empty record."""
+        """Return the first hop at one of `events`, or an empty record."""
         return next((hop for hop in self.incident.hops if hop["event"] in events), {})
 
     def number(self, name: str) -> float | None:
-        """One of the request's sampling parameters."""
+        """Return one of the request's sampling parameters, if it is a number."""
         value = self.parameters.get(name)
         return value if isinstance(value, int | float) else None
 
@@ -101,7 +101,7 @@ class Facts:
 
     @property
     def stack(self) -> list[str]:
-        """Innermost last."""
+        """The stack of the origin's probe, innermost last."""
         return [short_frame(frame) for frame in (self.first.get("stack") or ())[-_MAX_NAMES:]]
 
     @property
@@ -116,7 +116,7 @@ class Facts:
 
 
 def _as_number(value: object) -> object:
-    """Parameters are numbers, which some log stores turn into text."""
+    """Turn a parameter back into a number, if a log store made it text."""
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         return codec.decode(value)
     return value
@@ -128,5 +128,5 @@ def _is_draft(hop: Record) -> bool:
 
 
 def short_frame(frame: object) -> str:
-    """A library's file goes by its import path."""
+    """Return a stack line, with a library's file shortened to its import path."""
     return printable(_LIBRARY_PATH.sub("", str(frame)), 400)

@@ -82,7 +82,7 @@ def what_happened(incident: Incident) -> str:
 
 
 def chain(incident: Incident) -> list[tuple[str, str]]:
-    """A label and a line for each hop. Ranks that report the same hop share one."""
+    """Return a label and a line for each hop. Ranks that report the same hop share one."""
     same: dict[tuple[object, ...], list[Record]] = {}
     for hop in incident.hops:
         same.setdefault(tuple(map(hop.get, _SAME_HOP)), []).append(hop)
@@ -186,7 +186,7 @@ def describe_stop(stop: Stop) -> str:
 
 
 def whereabouts(incident: Incident) -> str:
-    """When and where, for finding the incident in the server's own log."""
+    """Return when and where, for finding the incident in the server's own log."""
     first = incident.first
     parts = [first.get("time")]
     parts += [f"{name} {first[name]}" for name in ("host", "pid") if first.get(name) is not None]

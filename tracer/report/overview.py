@@ -53,7 +53,7 @@ class Groups:
         return sorted(self._groups.values(), key=lambda group: (-group.count, -group.repeats))
 
     def examples(self) -> list[Incident]:
-        """All the incidents if they are few, and otherwise the oldest of each large group."""
+        """Return all the incidents if they are few, and otherwise the oldest of each large group."""
         if self.count <= self._limit:
             return self._oldest
         return [group.example for group in self.largest_first()[: self._limit] if group.example]
@@ -109,7 +109,7 @@ class Overview:
         return line + (f"; {counted(notices, 'notice')}" if notices else "")
 
     def about_the_runs(self) -> list[str]:
-        """What was guarded, and what happened to the guard. Silence would pass for safety."""
+        """Return lines on what was guarded, and on what happened to the guard."""
         history = self.history
         stops = Counter(describe_stop(stop) for run in history.runs.values() for stop in run.stops)
         errors = [

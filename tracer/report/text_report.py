@@ -26,7 +26,7 @@ def render_text(
     limit: int = 10,
     color: bool = False,
 ) -> str:
-    """Up to `limit` incidents in full; of more, one of each kind and a table of counts."""
+    """Show up to `limit` incidents in full; of more, one of each kind and a table of counts."""
     return render_overview(Overview(incidents, history, limit=limit), color=color)
 
 
@@ -56,7 +56,7 @@ def render_overview(overview: Overview, *, color: bool = False) -> str:
 
 
 def render_incident(incident: Incident, *, color: bool = False, to_share: bool = False) -> str:
-    """`to_share` leaves out what is for the operator alone: the host's name, and the advice."""
+    """Show one incident. `to_share` leaves out the host's name and the advice."""
     facts, diagnosis = Facts(incident), diagnose(incident)
     rows = [("cause", f"{diagnosis.sentence} [{printable(incident.cause)}]")]
     rows += narrative.chain(incident)

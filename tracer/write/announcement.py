@@ -4,7 +4,7 @@ from tokensan.tracer.records import Record
 
 
 def headline(record: Record) -> str | None:
-    """The line that says what a `probes_attached` record guards, if anything."""
+    """Return the line that says what a `probes_attached` record guards, if anything."""
     attached = record.get("attached") or ()
     if not attached:
         return None
@@ -17,7 +17,7 @@ def headline(record: Record) -> str | None:
 
 
 def warnings(record: Record) -> list[str]:
-    """What a `probes_attached` record leaves unguarded."""
+    """Return warnings of what a `probes_attached` record leaves unguarded."""
     missing = record.get("missing") or {}
     return [
         *(f"warning: probe {name} is missing: {reason}" for name, reason in missing.items()),

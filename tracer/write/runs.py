@@ -16,7 +16,7 @@ ENGINE_STOPPED_STATUS = 70  # EX_SOFTWARE
 
 
 def with_usable_folder(config: Settings) -> Settings:
-    """`config`, with a temporary folder in place of a trace folder that cannot be written."""
+    """Return `config`, with a temporary folder in place of a trace folder that cannot be written."""
     try:
         trace_file.check_writable(config.trace_dir)
         return config
@@ -32,7 +32,7 @@ def with_usable_folder(config: Settings) -> Settings:
 
 
 def run_variables(config: Settings, environ: Mapping[str, str]) -> dict[str, str]:
-    """What to add to `environ` so that children, and vLLM's Ray workers, join the run."""
+    """Return what to add to `environ` so that children, and vLLM's Ray workers, join the run."""
     variables = config.variables()
     prefixes = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
     variables[prefixes] = _listing(environ.get(prefixes, ""), "TOKENSAN_")
@@ -46,7 +46,7 @@ def _listing(comma_separated: str, item: str) -> str:
 
 
 def record_run_start(program: str) -> None:
-    """Only the program's name is recorded: arguments hold API keys and prompts."""
+    """Record the run's start, with only the program's name: arguments hold API keys and prompts."""
     from importlib import metadata
 
     versions = {}

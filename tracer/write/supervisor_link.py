@@ -18,7 +18,7 @@ def is_supervised() -> bool:
 
 
 def is_supervised_on_this_host() -> bool:
-    """False in a Ray worker on another host, which is sent the variable all the same."""
+    """Return whether the supervisor is here. Ray sends its variable to other hosts too."""
     return _supervisor()[1] == os.uname().nodename
 
 

@@ -34,7 +34,7 @@ _view: _View | None = None
 
 
 def current_policy() -> Policy:
-    """The policy in force. It costs a clock read, and a file read twice a second at most."""
+    """Return the policy in force. It costs a clock read, and a file read twice a second at most."""
     global _view
     view = _view
     if view is None or view.config is not settings():
@@ -99,7 +99,7 @@ def release_switch(config: Settings, descriptor: int) -> None:
 
 
 def running_switches(folder: Path) -> list[Path]:
-    """The switches of the runs alive in `folder`, or else in the folders directly under it."""
+    """Return the switches of the runs alive in `folder`, or else in the folders directly under it."""
     os.listdir(folder)  # raises where `glob` would hide a lack of permission
     for pattern in (f"{_PREFIX}*", f"*/{_PREFIX}*"):
         if running := [path for path in sorted(folder.glob(pattern)) if is_running(path)]:

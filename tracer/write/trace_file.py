@@ -35,7 +35,7 @@ def check_writable(folder: Path) -> None:
 
 
 def fallback_folder(run_id: str) -> Path:
-    """A private temporary folder, the same for every process of a run."""
+    """Return a private temporary folder, the same for every process of a run."""
     folder = Path(tempfile.gettempdir(), f"tokensan-{os.geteuid()}-{run_id}")
     make_folder(folder)
     status = folder.lstat()
@@ -75,7 +75,7 @@ def _open(path: Path) -> int:
 
 
 def _lock(descriptor: int) -> bool:
-    """Only rotation needs the lock, so a holder that is stopped must not stall this process."""
+    """Try briefly to lock the file. Only rotation needs it, so a stuck holder stalls nobody."""
     deadline = time.monotonic() + _LOCK_PATIENCE
     while time.monotonic() < deadline:
         try:
