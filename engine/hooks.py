@@ -34,7 +34,7 @@ class Hooks:
         """Called with sampled ids that are about to replace placeholders in the token table."""
 
     def async_drafts(self, request_id: str, ids: list[int]) -> None:
-        """Called with drafts about to replace placeholders on the host, for penalties and grammars."""
+        """Called with drafts about to replace placeholders, for penalties and grammars."""
 
     def model_inputs(self, batch: Batch) -> None:
         """Called before `batch.input_ids` enter the target. Among drafts, -1 is an empty slot."""
@@ -67,13 +67,13 @@ class Hooks:
         """
 
     def before_delivery(self, scheduler: Scheduler) -> None:
-        """Called at the last moment for `scheduler.fail` and `scheduler.evict` to hold those rows back."""
+        """Called at the last moment at which `scheduler.fail` can hold those rows back."""
 
     def after_delivery(self, scheduler: Scheduler) -> None:
         """Called when requests have taken their tokens, which no client has seen yet."""
 
     def request_end(self, request: Request, finish_reason: str | None) -> None:
-        """Called when a request ends for any reason. A step that holds it may still be in flight."""
+        """Called when a request ends. A step that holds it may still be in flight."""
 
     def crash(self, error: BaseException) -> None:
         """Called when the engine is dying of `error`."""

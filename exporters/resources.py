@@ -12,7 +12,7 @@ DEFAULT_SERVICE = "tokensan"
 
 @functools.lru_cache(maxsize=256)
 def resource_of(run_id: str | None) -> Resource:
-    """Return the resource of `OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES`, over our defaults."""
+    """Return the resource of `OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES`."""
     detected = Resource.create()
     defaults = {}
     if str(detected.attributes.get("service.name")).startswith("unknown_service"):

@@ -88,7 +88,7 @@ def _weights(architecture: str, vocab_size: int, layers: int, seed: int) -> dict
 
 
 def _tokenizer(vocab_size: int) -> Tokenizer:
-    """Make a tokenizer of every byte, and as many pairs of letters as the vocabulary has room for."""
+    """Make a tokenizer of every byte, and as many pairs of letters as there is room for."""
     tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     pairs = itertools.product(string.ascii_letters, string.ascii_lowercase)
     merges = list(itertools.islice(pairs, vocab_size - len(tokens)))

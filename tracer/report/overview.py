@@ -53,7 +53,7 @@ class Groups:
         return sorted(self._groups.values(), key=lambda group: (-group.count, -group.repeats))
 
     def examples(self) -> list[Incident]:
-        """Return all the incidents if they are few, and otherwise the oldest of each large group."""
+        """Return all the incidents if they are few, or else the oldest of each large group."""
         if self.count <= self._limit:
             return self._oldest
         return [group.example for group in self.largest_first()[: self._limit] if group.example]

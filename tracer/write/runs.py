@@ -16,7 +16,7 @@ ENGINE_STOPPED_STATUS = 70  # EX_SOFTWARE
 
 
 def with_usable_folder(config: Settings) -> Settings:
-    """Return `config`, with a temporary folder in place of a trace folder that cannot be written."""
+    """Return `config`, with a temporary folder if its trace folder cannot be written."""
     try:
         trace_file.check_writable(config.trace_dir)
         return config

@@ -99,7 +99,7 @@ def release_switch(config: Settings, descriptor: int) -> None:
 
 
 def running_switches(folder: Path) -> list[Path]:
-    """Return the switches of the runs alive in `folder`, or else in the folders directly under it."""
+    """Return the switches of the runs alive in `folder`, or else in its direct subfolders."""
     os.listdir(folder)  # raises where `glob` would hide a lack of permission
     for pattern in (f"{_PREFIX}*", f"*/{_PREFIX}*"):
         if running := [path for path in sorted(folder.glob(pattern)) if is_running(path)]:
