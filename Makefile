@@ -54,6 +54,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.sites
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.programs
 	$(PYTHON) -m tests.real_vllm.build 0.17.1 0.35.0
 	$(BIN)/python -m benchmarks.host_time
 

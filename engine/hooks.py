@@ -24,6 +24,10 @@ def register(factory: Callable[[Engine], object]) -> None:
     _factories.append(factory)
 
 
+def unregister(factory: Callable[[Engine], object]) -> None:
+    _factories.remove(factory)
+
+
 class Hooks:
     """The points, in the order of a step. Rows are in the order of `step_begin`'s ids."""
 

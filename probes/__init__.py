@@ -24,8 +24,12 @@ if TYPE_CHECKING:
     from tokensan.probes.guard.session import Session
     from tokensan.probes.guard.sites import Batch, Index, Request, Role, Site, Stamp, Verdict
     from tokensan.probes.guard.step import Step, current_step
+    from tokensan.probes.in_process import activate
+    from tokensan.probes.injector import inject
+    from tokensan.probes.programs.nan_origin import find_nan_origin
+    from tokensan.probes.programs.vocabularies import remember_generated
     from tokensan.probes.pytorch.compile_cache import CACHE_TAG
-    from tokensan.probes.pytorch.hooks import Checked, check_ids
+    from tokensan.probes.pytorch.hooks import Checked, CheckedLogits, check_ids, check_logits
     from tokensan.probes.pytorch.layers import guard_lookup
     from tokensan.probes.pytorch.tables import index_of
     from tokensan.probes.shared_guard import the_guard
@@ -41,6 +45,7 @@ __all__ = [
     "Batch",
     "Call",
     "Checked",
+    "CheckedLogits",
     "Coverage",
     "Event",
     "Index",
@@ -59,17 +64,22 @@ __all__ = [
     "Stamp",
     "Step",
     "Verdict",
+    "activate",
     "add_listener",
     "announce",
     "attach",
     "check_ids",
+    "check_logits",
     "contained",
     "coverage",
     "current_policy",
     "current_step",
     "detach",
+    "find_nan_origin",
     "guard_lookup",
     "index_of",
+    "inject",
+    "remember_generated",
     "remove_listener",
     "the_guard",
 ]
@@ -95,7 +105,11 @@ _HOMES = {
     "probes.guard.sites": ("Batch", "Index", "Request", "Role", "Site", "Stamp", "Verdict"),
     "probes.guard.step": ("Step", "current_step"),
     "probes.pytorch.compile_cache": ("CACHE_TAG",),
-    "probes.pytorch.hooks": ("Checked", "check_ids"),
+    "probes.pytorch.hooks": ("Checked", "CheckedLogits", "check_ids", "check_logits"),
+    "probes.in_process": ("activate",),
+    "probes.injector": ("inject",),
+    "probes.programs.nan_origin": ("find_nan_origin",),
+    "probes.programs.vocabularies": ("remember_generated",),
     "probes.pytorch.layers": ("guard_lookup",),
     "probes.pytorch.tables": ("index_of",),
     "probes.shared_guard": ("the_guard",),

@@ -20,22 +20,40 @@ if TYPE_CHECKING:
 ADAPTER_GROUP = "tokensan.adapters"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
-_active = False
+_turn: object = None  # new each time that the guard is turned on, and None while it is off
+
+
+def is_active() -> bool:
+    return _turn is not None
 
 
 def activate() -> None:
-    """Guards this process from now on. Calling it again does nothing."""
-    global _active
-    if _active:
-        return
-    if "TOKENSAN_SUPERVISOR" not in os.environ:
+    """Guard this process from now on. Calling it again does nothing."""
+    if not is_active() and "TOKENSAN_SUPERVISOR" not in os.environ:
         from tokensan.tracer.write.runs import join_unsupervised_run
 
         join_unsupervised_run()
-    _active = True
-    _interpret_triton_without_gpu()
-    for target, adapter in dict.fromkeys([*TARGETS.items(), *third_party_adapters()]):
-        _watch(target, adapter)
+    attach_all()
+
+
+def attach_all() -> None:
+    """Attach each adapter now, or when its target is imported."""
+    global _turn
+    if _turn is None:
+        _turn = object()
+        _interpret_triton_without_gpu()
+        for target, adapter in dict.fromkeys([*TARGETS.items(), *third_party_adapters()]):
+            _watch(target, adapter, _turn)
+
+
+def detach_all() -> None:
+    global _turn
+    from tokensan.probes.attaching import patching
+
+    _turn = None
+    for adapter in list(patching.adapters):
+        adapter.detach()
+    patching.detach(patching.offered)
 
 
 def activate_as_plugin() -> None:
@@ -93,8 +111,8 @@ def _interpret_triton_without_gpu() -> None:
         say("warning: triton was imported before tokensan; set TRITON_INTERPRET=1 yourself")
 
 
-def _watch(target: str, adapter: str) -> None:
-    when_imported(target, lambda module: _attach(adapter, module))
+def _watch(target: str, adapter: str, turn: object) -> None:
+    when_imported(target, lambda module: _attach(adapter, module) if turn is _turn else None)
 
 
 def _attach(adapter: str, target: ModuleType) -> None:

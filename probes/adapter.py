@@ -35,12 +35,15 @@ class Adapter:
         """Attach each probe now or, if its module is not imported yet, when it is."""
         if not self._is_attached:
             self._is_attached = True
+            patching.adapters.append(self)
             patching.offered.update(dict.fromkeys(self.probes))
             for module in dict.fromkeys(probe.module for probe in self.probes):
                 when_imported(module, contained(module, self._attach_to))
 
     def detach(self) -> None:
-        self._is_attached = False
+        if self._is_attached:
+            self._is_attached = False
+            patching.adapters.remove(self)
         patching.detach(self.probes)
 
     def coverage(self) -> Coverage:

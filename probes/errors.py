@@ -20,6 +20,8 @@ class InvalidTokenError(DeliberateStop, IndexError):
     It is an `IndexError`, as what PyTorch raises for the same id on a CPU is.
     """
 
+    report: str | None = None  # under `activate`, the report that ends its message
+
     def __init__(
         self,
         message: str,

@@ -66,6 +66,8 @@ class Event(Name):
     ASYNC_DRAFTS = "update_async_spec_token_ids"
     MODEL_INPUTS = "model_inputs"  # input_ids, slot: "prompt", "sampled" or "draft"
     EMBEDDING = "embed_input_ids_out_of_range"  # also module (its name or class), caller
+    INDEX = "index_out_of_range"  # in a program, at a loss, gather, scatter or the like
+    DECODE = "tokenizer_decode"
     # An index error that no probe explained: error (the exception's type), wording, request_ids.
     CRASH = "engine_crash"
 

@@ -30,6 +30,7 @@ class Settings:
     trace_max_mb: float = 64
     record_ids: bool = False
     logits: bool = True
+    check_indices: bool = False
     strict: bool = False
     backend: Literal["auto", "torch", "triton"] = "auto"
     breaker: int = 0
@@ -132,6 +133,7 @@ OPTIONS = (
     ),
     Option("record_ids", ON_OFF, "Also record valid ids and prompts, which are users' text."),
     Option("logits", ON_OFF, "Check logits rows as well as ids. Default: on."),
+    Option("check_indices", ON_OFF, "On a GPU, check every gather, scatter and index. It is slow."),
     Option("strict", ON_OFF, "Stop the command if a probe is missing or fails."),
     Option(
         "backend",

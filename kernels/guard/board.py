@@ -57,6 +57,16 @@ class Finding(NamedTuple):
     high: int
     window: tuple[int, ...]  # the aligned run of WINDOW ids around `column`, before repair
 
+    @classmethod
+    def of_id(cls, value: int, bound: int) -> "Finding":
+        """Return the finding of one bad id that the host has seen, in no batch row."""
+        return cls(-1, 1, 0, value, bound, Health.UNSEEN, 0, 1, -1, -1, 0, value, value, (value,))
+
+    @classmethod
+    def of_row(cls, health: Health) -> "Finding":
+        """Return the finding of a broken logits row from which nothing is sampled yet."""
+        return cls.of_id(0, 1)._replace(health=health, length=0, window=())
+
 
 HEADER = len(Finding._fields) - 2
 SLOT = HEADER + WINDOW

@@ -35,7 +35,7 @@ def in_range(ids: Tensor, bound: int, floor: int = 0) -> bool:
     return floor <= low.item() and high.item() < bound
 
 
-def _health(peak: float) -> Health:
+def health_of(peak: float) -> Health:
     if math.isfinite(peak):
         return Health.HEALTHY
     if math.isnan(peak):
@@ -148,9 +148,9 @@ class TorchKernels:
             if sampled.discarded is not None and sampled.discarded[row]:
                 continue
             start, end = (0, 0) if sampled.logit_ends is None else _span(sampled.logit_ends, row)
-            states = [_health(peak) for peak in verified[start:end]]
+            states = [health_of(peak) for peak in verified[start:end]]
             states += [Health.UNSEEN] * (end - start - len(states))
-            states += [_health(last[row]) if row < len(last) else Health.UNSEEN] * len(live)
+            states += [health_of(last[row]) if row < len(last) else Health.UNSEEN] * len(live)
             bad = [
                 column
                 for column, value in enumerate(live)

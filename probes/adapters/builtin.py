@@ -42,18 +42,31 @@ _PROBES = (
 )
 _LINGER_STEPS = 4  # findings may be read some steps after their request has ended
 
-ADAPTER = Adapter("the built-in engine", [])  # the engine calls its hook points itself
 
+class BuiltinAdapter(Adapter):
+    """It has no probes: the engine calls its hook points itself."""
 
-def attach(hooks: ModuleType) -> None:
-    def new_listener(engine: Any) -> object:
+    hooks: ModuleType
+
+    def __call__(self, module: ModuleType | None = None) -> None:
+        self.hooks = module or self.hooks
+        self.attach()
+        self.hooks.register(self.new_listener)
+
+    def detach(self) -> None:
+        """Leave new engines alone. One that is guarded already stays so."""
+        super().detach()
+        self.hooks.unregister(self.new_listener)
+
+    def new_listener(self, engine: Any) -> object:
         listener = Listener(engine)
-        points = (point for point in hooks.POINTS if hasattr(listener, point))
+        points = (point for point in self.hooks.POINTS if hasattr(listener, point))
         return SimpleNamespace(
             **{point: contained(point, getattr(listener, point)) for point in points}
         )
 
-    hooks.register(new_listener)
+
+ADAPTER = BuiltinAdapter("the built-in engine", [])
 
 
 class Listener:

@@ -78,6 +78,7 @@ class _Patch:
 
 
 offered: dict[Probe, None] = {}  # every probe that `attach` has seen, for `tokensan doctor`
+adapters: list[Any] = []  # those that are attached, each with a `detach()`
 _attached: dict[Probe, _Patch] = {}
 _misfits: dict[Probe, str] = {}
 _patches: list[_Patch] = []
@@ -148,6 +149,7 @@ def _patch(probe: Probe, owner: Any, name: str, member: Any) -> _Patch:
     else:
         probed = _wrap(probe, patch, function)
     probed = functools.wraps(function)(probed)
+    vars(probed)["__prepare_scriptable__"] = lambda: function  # what TorchScript compiles instead
     patch.installed = probed if is_plain else type(member)(probed)
     _patches.append(patch)
     _replace(owner, name, patch.installed)

@@ -6,9 +6,10 @@ Every wrapped process reads this as it starts, so it imports nothing.
 _VLLM = "tokensan.probes.adapters.vllm"
 
 TARGETS = {
-    "torch": "tokensan.probes.pytorch.embedding:attach",
+    "torch": "tokensan.probes.pytorch.adapter:ADAPTER",
     "torch._inductor.codecache": "tokensan.probes.pytorch.compile_cache:keep_cache_tag",
-    "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:attach",
+    "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:ADAPTER",
+    "transformers.generation.utils": "tokensan.probes.adapters.transformers:ADAPTER",
     "vllm.envs": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.compilation.backends": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.model_executor.layers.vocab_parallel_embedding": f"{_VLLM}.layers.embedding:attach",

@@ -26,6 +26,10 @@ def hop_records(
         "function": site.function,
         "model_role": None if step.is_call else "drafter" if is_drafters else "target",
     }
+    if not finding.length:  # the logits alone were checked
+        fields = {"bound": None, "position": None, "site": site.event, **own_fields}
+        yield Event.LOGITS, {**common, "logits_max": _LOGITS_MAX[finding.health], **fields}
+        return
     if finding.health in _LOGITS_MAX:
         yield Event.LOGITS, {**common, "logits_max": _LOGITS_MAX[finding.health]}
     fields = {**common, "value": finding.value, **_ids_fields(site, finding, step), **own_fields}

@@ -68,6 +68,7 @@ class Reporter:
         self._chains: LRUCache[str, _Chain] = LRUCache(_REMEMBERED_REQUESTS)
         self._told_of_no_text: LRUCache[str, bool] = LRUCache(_REMEMBERED_REQUESTS)
         self._told_of_padding: set[Site] = set()
+        self.latest: Record = {}  # the last hop, for the report that an error carries
 
     def end(self, request_ids: Iterable[str]) -> None:
         """Note that in the steps that begin from now on, these ids name new requests."""
@@ -233,7 +234,9 @@ class Reporter:
         if site.drafter:  # past its smaller table lie ids that are valid for the target
             extra["text_bound"] = self._vocab_size
         for event, fields in hop_records(verdict, site, finding, step, own_fields):
-            record = emit(event, severity, **{**_identity(verdict, step), **extra, **fields})
+            record = self.latest = emit(
+                event, severity, **{**_identity(verdict, step), **extra, **fields}
+            )
             for listener in tuple(_listeners):
                 with dispensable(f"the listener {getattr(listener, '__name__', '')}".strip()):
                     listener(dict(record))

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensan.kernels.guard.board import WINDOW, Finding, Health, window_start
+from tokensan.kernels.guard.board import WINDOW, Finding, window_start
 from tokensan.kernels.guard.interface import Pass, Rows, Sampled
+from tokensan.probes import injector
 from tokensan.probes.errors import AdapterError, dispensable
 from tokensan.probes.guard.findings import Findings
 from tokensan.probes.guard.sites import Role, Site
@@ -122,6 +123,8 @@ class Step(StepState):
         if not isinstance(logits, Tensor) or logits.dim() != 2:
             raise AdapterError(f"scan_logits takes [rows, vocabulary] logits, not {_kind(logits)}")
         self.awaits_sampled = True
+        if injector.pending and len(logits) == len(self.batch.request_ids):
+            self._plant([injector.LOGITS], logits)
         if settings().logits:
             self.logits_width = logits.shape[-1]
             device = self.findings.on(logits.device)
@@ -168,21 +171,15 @@ class Step(StepState):
         """
         if not isinstance(ids, list):
             raise AdapterError(f"check_host_ids takes a list, to repair in place, not {_kind(ids)}")
+        if injector.pending and ids:
+            self._plant(site[:2], [ids], request_ids=[request_id])
         if not ids or (min(ids) >= 0 and max(ids) < bound):
             return False
         bad = [column for column, value in enumerate(ids) if not 0 <= value < bound]
-        finding = Finding(
-            row=-1,
+        finding = Finding.of_id(ids[bad[0]], bound)._replace(
             bad_ids=len(bad),
             column=bad[0],
-            value=ids[bad[0]],
-            bound=bound,
-            health=Health.UNSEEN,
-            start=0,
             length=len(ids),
-            drafts=-1,
-            sequence_length=-1,
-            owned_rows=0,
             low=min(ids),
             high=max(ids),
             window=(*ids, *padding)[window_start(bad[0]) :][:WINDOW],
@@ -227,8 +224,24 @@ class Step(StepState):
             number = findings.sites.add(site, role, is_lookup=False)
         if self.watched:
             self.ran.add(number)
+        if injector.pending:
+            self._plant(site[:2], ids, getattr(args[0], "ends", None))
         if findings.on(ids.device).launch(self, check, number, ids, bound, *args, **kwargs):
             findings.read(self)
+
+    def _plant(
+        self,
+        names: Sequence[Any],
+        values: Any,
+        ends: Tensor | None = None,
+        request_ids: Sequence[str | None] = (),
+    ) -> None:
+        if self.number is not None:  # never in a warm-up
+            request_ids, client_id = (
+                request_ids or self.batch.request_ids,
+                self.findings.reporter.client_id,
+            )
+            injector.plant(names, values, request_ids, self.number, ends, client_id)
 
 
 def _validate(site: Site, ids: Tensor, bound: int) -> None:

@@ -2,21 +2,29 @@
 
 import atexit
 import functools
+import json
 import os
+import threading
 
 import torch
 
+from tokensan.probes.errors import InvalidTokenError, dispensable
 from tokensan.probes.guard.findings import Findings
 from tokensan.probes.guard.ledger import error_for
 from tokensan.probes.guard.reporter import Reporter
+from tokensan.probes.guard.sites import Index, Verdict
 from tokensan.probes.guard.step import Step
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action
+from tokensan.tracer.write.processors import json_line
 from tokensan.tracer.write.switch import current_policy
 
 _ROWS = 256
+_NOUNS: dict[object, str] = {Index.LABEL: "label", Index.OTHER: "index"}
 _CPU = torch.device("cpu")
 _CALLS_BUFFER, _SCRATCH_BUFFER = range(2)
+
+shows_reports = threading.Event()  # set by `activate`
 
 
 class Calls:
@@ -43,10 +51,31 @@ class Calls:
             torch.cuda.synchronize(device)
         self.findings.drain()
         verdicts, self._step.verdicts = self._step.verdicts, []
-        if verdicts and verdicts[0].action is Action.RAISED:
-            error = error_for(verdicts[0])
-            error.args = (f"{error}{where}",)
+        if (error := self.error_of(verdicts, where)) is not None:
             raise error from None
+
+    def error_of(self, verdicts: list[Verdict], where: str = "") -> InvalidTokenError | None:
+        """Return the error for the latest finding, if its verdict is to raise one."""
+        if not verdicts or verdicts[0].action is not Action.RAISED:
+            return None
+        error = error_for(verdicts[0])
+        noun = _NOUNS.get(self.findings.reporter.latest.get("index"), "token id")
+        error.args = (f"{error}{where}".replace("token id", noun, 1),)
+        self.add_report(error)
+        return error
+
+    def add_report(self, error: BaseException) -> None:
+        """Put the latest finding's report on `error`, if no supervisor is going to print it."""
+        if not shows_reports.is_set():
+            return
+        with dispensable("the report on an error"):
+            from tokensan.tracer.read.incidents import Incident  # a wrapped command may lack it
+            from tokensan.tracer.report.text_report import render_incident
+
+            record = json.loads(json_line(self.findings.reporter.latest))
+            report = render_incident(Incident([record], None, None))
+            error.args = (f"{error}\n\n{report}",)
+            error.report = report  # type: ignore[attr-defined]
 
 
 @functools.cache

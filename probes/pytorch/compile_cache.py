@@ -19,6 +19,7 @@ def tag_compile_cache() -> None:
         config.cache_key_tag = _tagged(config.cache_key_tag)
 
 
+@functools.cache
 def keep_cache_tag(codecache: ModuleType) -> None:
     """Add the tag to each key too: other threads, and a program's own tag, lose the setting."""
     collect = codecache.FxGraphHashDetails.__init__

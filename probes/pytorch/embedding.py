@@ -1,6 +1,7 @@
 """The probe on `torch.embedding`, and so on `F.embedding` and `nn.Embedding`, in any program."""
 
-from types import ModuleType
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,29 +11,26 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from tokensan.probes.attaching.patching import Coverage, announce
 from tokensan.probes.errors import DeliberateStop, report_skipped_probe
 from tokensan.probes.guard.step import ID_TYPES, current_step
 from tokensan.probes.pytorch import graph_ops, lookups
-from tokensan.probes.pytorch.compile_cache import tag_compile_cache
 from tokensan.tracer.settings import settings
 
 _embedding = torch._C._VariableFunctions.embedding
 _renorm = functional._no_grad_embedding_renorm_  # type: ignore[attr-defined]
 
 
-def attach(module: ModuleType) -> None:
-    if module.embedding is embedding:
-        return
-    settings()  # a bad one must stop the attaching, and not every lookup
-    tag_compile_cache()
+@contextlib.contextmanager
+def probed() -> Iterator[None]:
     # TorchScript knows these two by identity, and would otherwise try to compile ours.
     torch.jit._builtins._register_builtin(embedding, "aten::embedding")
     torch.jit._builtins._register_builtin(_safe_renorm, "aten::_no_grad_embedding_renorm_")
-    functional._no_grad_embedding_renorm_ = _safe_renorm  # type: ignore[attr-defined]
-    module.embedding = embedding  # type: ignore[attr-defined]
-    coverage = Coverage([lookups.FUNCTION], {}, can_repair=True)
-    announce("torch", coverage, versions={"torch": str(module.__version__)})
+    vars(torch)["embedding"], vars(functional)["_no_grad_embedding_renorm_"] = (
+        embedding,
+        _safe_renorm,
+    )
+    yield
+    vars(torch)["embedding"], vars(functional)["_no_grad_embedding_renorm_"] = _embedding, _renorm
 
 
 def embedding(

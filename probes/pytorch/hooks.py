@@ -1,18 +1,22 @@
-"""A check at a site of the user's own, with or without an engine's adapter."""
+"""Checks at a site of the user's own, with or without an engine's adapter."""
 
+import math
 import re
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tokensan.kernels.guard.torch_kernels import in_range
-from tokensan.probes.errors import DeliberateStop, report_skipped_probe
+from tokensan.kernels.guard.board import Finding, Repair
+from tokensan.kernels.guard.torch_kernels import health_of, in_range
+from tokensan.probes import injector
+from tokensan.probes.errors import DeliberateStop, dispensable, report_skipped_probe
 from tokensan.probes.guard.ledger import Ledger, Scheduler
-from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import ID_TYPES
-from tokensan.probes.pytorch import tables
+from tokensan.probes.guard.sites import Role, Site
+from tokensan.probes.guard.step import ID_TYPES, Step
+from tokensan.probes.programs.stack import caller, current_stack
 from tokensan.probes.pytorch.calls import calls
 from tokensan.tracer.records import Action, Event
 from tokensan.tracer.settings import settings
@@ -20,7 +24,14 @@ from tokensan.tracer.write.switch import current_policy
 
 _SITE_NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
 # Events that came after the first release are left free: a program may already use their names.
-_LATER_EVENTS = (Event.PARAMETERS, Event.PROMPT, Event.PENALTIES, Event.CRASH)
+_LATER_EVENTS = (
+    Event.PARAMETERS,
+    Event.PROMPT,
+    Event.PENALTIES,
+    Event.CRASH,
+    Event.INDEX,
+    Event.DECODE,
+)
 _RESERVED = frozenset(event.value for event in Event if event not in _LATER_EVENTS)
 _ENDS_THE_REQUEST = (Action.FAILED, Action.RAISED)
 
@@ -28,6 +39,11 @@ _ENDS_THE_REQUEST = (Action.FAILED, Action.RAISED)
 class Checked(NamedTuple):
     ids: Tensor  # to go on with: the given tensor if it was clean, and otherwise a copy
     failed: dict[str, str]  # the requests that the caller is to fail, each with the reason
+
+
+class CheckedLogits(NamedTuple):
+    logits: Tensor  # to sample from: the given tensor if it was clean, and otherwise a copy
+    failed: dict[str, str]
 
 
 def check_ids(
@@ -38,58 +54,116 @@ def check_ids(
     With `request_ids`, `ids[i]` belongs to `request_ids[i]`. Without, there is no request to fail,
     so the policy `drop` raises `InvalidTokenError` as `assert` does. A CUDA tensor costs a sync.
     """
-    _validate(ids, bound, site, request_ids)
-    if in_range(ids, bound):
-        return Checked(ids, {})
-    where = Site(site, sys._getframe(1).f_code.co_name)
-    try:
-        if request_ids is None:
-            return _check_call(where, ids, bound)
-        return _check_requests(where, ids, bound, request_ids)
-    except DeliberateStop:
-        raise
-    except Exception as error:
-        report_skipped_probe(site, error)
-        return Checked(ids, {})
-
-
-def _validate(ids: Tensor, bound: int, site: str, request_ids: Sequence[str] | None) -> None:
-    settings()
     if not isinstance(ids, Tensor) or ids.dtype not in ID_TYPES:
         given = getattr(ids, "dtype", type(ids).__name__)
         raise TypeError(f"ids must be a tensor of int32 or int64, not {given}")
     if bound < 1:
         raise ValueError(f"bound must be 1 or more, not {bound}")
+    _validate(ids, site, request_ids)
+    if injector.pending:
+        ids = injector.planted_in_copy(site, ids, request_ids)
+    if in_range(ids, bound):
+        return Checked(ids, {})
+    where = Site(site, sys._getframe(1).f_code.co_name)
+    names = [None] if request_ids is None else [*map(str, request_ids)]
+    rows = ids.reshape(len(names), -1).tolist()
+
+    def check(step: Step, line: str | None) -> None:
+        for request_id, row in zip(names, rows, strict=True):
+            step.check_host_ids(where, request_id, row, bound, caller=line)
+
+    failed = _settle(site, check, is_call=request_ids is None)
+    return (
+        Checked(ids, {})
+        if failed is None
+        else Checked(ids.new_tensor(rows).view(ids.shape), failed)
+    )
+
+
+def check_logits(
+    logits: Tensor,
+    *,
+    site: str,
+    request_ids: Sequence[str] | None = None,
+    describe: Callable[[int], dict[str, Any] | None] = lambda row: {},
+) -> CheckedLogits:
+    """Check that no row of `logits` has a NaN or +inf, or is all -inf, as `check_ids` does for ids.
+
+    A broken row is repaired to zeros. `describe` is given its number, and returns fields for its
+    record, or None if that row is no fault.
+    """
+    if (
+        not isinstance(logits, Tensor)
+        or not logits.is_floating_point()
+        or logits.dim() not in (1, 2)
+    ):
+        given = f"{logits.dtype} {tuple(logits.shape)}" if isinstance(logits, Tensor) else logits
+        raise TypeError(f"logits must be floats of shape [rows, vocabulary], not {given!r:.80}")
+    _validate(torch.atleast_2d(logits), site, request_ids)
+    if injector.pending:
+        logits = injector.planted_in_copy(site, logits, request_ids)
+    peaks = torch.atleast_2d(logits).amax(-1).tolist() if settings().logits else []
+    if all(map(math.isfinite, peaks)):
+        return CheckedLogits(logits, {})
+    where, repaired = Site(site, sys._getframe(1).f_code.co_name, role=Role.SAMPLED), []
+
+    def check(step: Step, line: str | None) -> None:
+        for row in (row for row, peak in enumerate(peaks) if not math.isfinite(peak)):
+            fields: dict[str, Any] | None = {}
+            with dispensable("the description of a logits row"):
+                fields = describe(row)
+            if fields is not None:
+                name = None if request_ids is None else str(request_ids[row])
+                finding = Finding.of_row(health_of(peaks[row]))
+                step.findings.report(
+                    step, where, finding, name, {"row": row, "caller": line, **fields}
+                )
+                repaired.extend([row] if step.repair else [])
+                if step.is_call and step.repair is Repair.REPLACE:
+                    return  # the first one is raised
+
+    failed = _settle(site, check, is_call=request_ids is None)
+    if repaired:
+        logits = logits.clone()
+        torch.atleast_2d(logits)[repaired] = 0
+    return CheckedLogits(logits, failed or {})
+
+
+def _validate(rows: Tensor, site: str, request_ids: Sequence[str] | None) -> None:
+    settings()
     if not _SITE_NAME.fullmatch(site):
         raise ValueError(f"site must be up to 64 letters, digits, dots and underscores: {site!r}")
     if site in _RESERVED:
         raise ValueError(f"site {site!r} is one of tokensan's own events; choose another name")
-    if request_ids is not None and ids.shape[:1] != (len(request_ids),):
-        raise ValueError(f"{len(request_ids)} request ids for ids of shape {tuple(ids.shape)}")
+    if request_ids is not None and rows.shape[:1] != (len(request_ids),):
+        raise ValueError(
+            f"{len(request_ids)} request ids for a tensor of shape {tuple(rows.shape)}"
+        )
 
 
-def _check_call(site: Site, ids: Tensor, bound: int) -> Checked:
-    values, caller = ids.reshape(-1).tolist(), tables.caller()
-    with calls().findings.lock:
-        calls().step.check_host_ids(site, None, values, bound, caller=caller)
-        calls().settle()
-    return Checked(ids.new_tensor(values).view(ids.shape), {})
-
-
-def _check_requests(site: Site, ids: Tensor, bound: int, request_ids: Sequence[str]) -> Checked:
-    rows, line, findings = ids.reshape(len(ids), -1).tolist(), tables.caller(), calls().findings
-    with findings.lock:
-        step = calls().host_step(current_policy(), is_call=False)
-        for request_id, row in zip(request_ids, rows, strict=True):
-            step.check_host_ids(site, str(request_id), row, bound, caller=line)
-        verdicts = findings.take_up_to(step)
-        ended = (each.request_id for each in verdicts if each.action in _ENDS_THE_REQUEST)
-        findings.reporter.end(filter(None, ended))
-    ledger, caller = Ledger(), _Caller()
-    ledger.before_delivery(verdicts, caller)
-    caller.running = False  # the ledger writes a request's outcome when it ends
-    ledger.after_delivery(caller)
-    return Checked(ids.new_tensor(rows).view(ids.shape), caller.failed)
+def _settle(
+    site: str, check: Callable[[Step, str | None], None], *, is_call: bool
+) -> dict[str, str] | None:
+    """Make a check, and act on its verdicts. Returns the requests to fail, or None if it broke."""
+    findings, ledger, requests = calls().findings, Ledger(), _Caller()
+    try:
+        with findings.lock:
+            step = calls().host_step(current_policy(), is_call=is_call)
+            check(step, caller(current_stack()))
+            if is_call and (error := calls().error_of(step.verdicts)) is not None:
+                raise error
+            verdicts = findings.take_up_to(step)
+            ended = (each.request_id for each in verdicts if each.action in _ENDS_THE_REQUEST)
+            findings.reporter.end(filter(None, ended))
+        ledger.before_delivery(verdicts, requests)
+        requests.running = False  # the ledger writes a request's outcome when it ends
+        ledger.after_delivery(requests)
+    except DeliberateStop:
+        raise
+    except Exception as error:
+        report_skipped_probe(site, error)
+        return None
+    return requests.failed
 
 
 class _Caller(Scheduler):

@@ -15,6 +15,9 @@ from tokensan.probes.guard.device import is_capturing
 from tokensan.probes.guard.session import newest_session, sessions
 from tokensan.probes.guard.sites import Index, Role, Site, Table
 from tokensan.probes.guard.step import ID_TYPES, Step, current_step, running
+from tokensan.probes.programs.consumers import Use
+from tokensan.probes.programs.evidence import evidence
+from tokensan.probes.programs.stack import caller, current_stack
 from tokensan.probes.pytorch import tables
 from tokensan.probes.pytorch.calls import calls
 from tokensan.tracer.policies import Policy
@@ -55,7 +58,7 @@ def check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
             return _check_call(ids, rows, *tables.table_of(weight, thorough=True))
         site = _site_of(weight)
         name = site.table and site.table.name
-        return step.check_lookup(site, ids, rows, module=name, caller=tables.caller())
+        return step.check_lookup(site, ids, rows, module=name, caller=caller(current_stack()))
     except DeliberateStop:
         raise
     except Exception as error:
@@ -91,10 +94,11 @@ def _step_of_helper_thread() -> Step | None:
 def _check_call(ids: Tensor, rows: int, name: str | None, index: Index) -> Tensor:
     # The name travels beside the site, as a program may have more tables than the guard has sites.
     site = _site(FUNCTION, Table(), index)
-    flat = ids.reshape(-1).long()
-    fields = {"module": name, "caller": tables.caller()}
-    if index is Index.TOKEN:
-        fields["supplied_as"] = tables.supplied_as(int(flat[(flat < 0) | (flat >= rows)][0]))
+    use = Use(FUNCTION, "input", ids, rows, index=index)
+    fields = {
+        "module": name,
+        **evidence(use, use.first_bad() or 0, current_stack(), name or "embedding"),
+    }
     with calls().findings.lock:
         try:
             safe = calls().step.check_lookup(site, ids, rows, **fields)

@@ -14,6 +14,7 @@ from tests.support.engine import (
 )
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
+from tokensan.probes import inject
 from tokensan.probes.adapters import builtin
 from tokensan.probes.errors import InvalidTokenError
 
@@ -192,8 +193,7 @@ def test_unguarded_those_planted_ids_kill_the_engine(model, point):
 
 def test_kv_of_a_clamped_input_stays_out_of_the_prefix_cache(model, expected, tmp_path):
     engine = new_engine(model, block_size=2)
-    listen(engine, model_inputs=on_call(1, PLANTS["model_inputs"][0]))
-    with guarded(tmp_path, "clamp") as guard:
+    with guarded(tmp_path, "clamp") as guard, inject("model_inputs", -1):
         generate(guard(engine), SHORT)
         (later,) = generate(engine, SHORT)
     assert (later.request.num_cached, later.token_ids) == (0, expected)

@@ -1,4 +1,4 @@
-"""Hugging Face transformers with no adapter: `generate()` and a training loop, on tiny models."""
+"""The embedding probe in transformers: `generate()` and a training loop, on tiny models."""
 
 import sys
 import textwrap
@@ -137,5 +137,6 @@ def test_tokensan_run_reports_the_module_and_the_scripts_line(tmp_path):
     done = wrapped.finish(wrapped.wrapped([sys.executable, "chat.py"]), tmp_path)
     assert done.returncode == 1
     report = done.stderr.rpartition("InvalidTokenError: ")[2].partition("\n")[2]
-    for expected in ("transformer.wte", "chat.py:5", "caller_supplied", "resize_token_embeddings"):
+    for expected in ("transformer.wte", "chat.py:5", "caller_supplied", "row 0, column 1"):
         assert expected in report
+    assert "resize" not in report  # no tokenizer was seen, so nothing shows that it would help

@@ -67,10 +67,8 @@ def guarded(trace_dir, policy, backend="torch", **variables):
     adapter = importlib.import_module("tokensan.probes.adapters.builtin")
 
     def guard(engine):
-        def register(factory):
-            engine.hooks.listen(factory(engine))
-
-        adapter.attach(SimpleNamespace(POINTS=hooks.POINTS, register=register))
+        adapter.ADAPTER.hooks = hooks
+        engine.hooks.listen(adapter.ADAPTER.new_listener(engine))
         return engine
 
     chosen = {"POLICY": policy, "BACKEND": backend, "TRACE_DIR": str(trace_dir)}

@@ -1,6 +1,6 @@
 """Runs a function in a process of its own, forked from one that has already imported torch.
 
-Probes cannot be taken off again, so they are never attached to the process that runs the tests.
+It guards as `tokensan run` does, and leaves the process that runs the tests untouched.
 """
 
 import multiprocessing

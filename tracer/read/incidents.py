@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 from tokensan.tracer.read.history import History, Stop
 from tokensan.tracer.read.schema import seconds
@@ -54,6 +55,10 @@ class Incident:
         self.is_notice = of_notices or self.outcome == Outcome.PAST_END
         self.stop: Stop | None = None  # if the engine stopped while this was open
         self.resumed = False  # an IncidentTracker gave out an earlier part of this incident
+
+    def detail(self, name: str) -> Any:
+        """Return a field from the first of its records that has it, or None."""
+        return next((each[name] for each in self._records if each.get(name) is not None), None)
 
     def concerns(self, name: str) -> bool:
         """Return whether `name` is this request's id, or that of a request in this crash."""

@@ -13,11 +13,13 @@ class TraceError(ValueError):
 _FIELDS_BY_TYPE = {
     str: """time severity run_id request_id engine_request_id cause policy action host function
         model_role logits_max slot module caller model endpoint traceparent outcome adapter mode
-        previous probe error site site_severity reason supplied_as wording message""",
+        previous probe error site site_severity reason supplied_as wording message
+        index argument computed_by added_token generated_by logits_processor""",
     int: "v step position value bound pid rank rows vocab_size replacement prompt_length count "
-    "exit_status id_reuse",
-    list: "stack constraints attached unguarded prompt_token_ids request_ids",
-    dict: "parameters constraint_values versions missing",
+    "exit_status id_reuse row column",
+    list: "stack constraints attached unguarded prompt_token_ids request_ids at other_vocabularies "
+    "earlier_processors",
+    dict: "parameters constraint_values versions missing nan_origin",
 }
 FIELD_TYPES = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in names.split()}
 MAX_DEPTH = 100

@@ -1,22 +1,17 @@
 """Puts each cause into words, with what to try next. Nothing is claimed beyond the records."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tokensan.tracer.causes import extreme_parameters
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Cause, Event
-from tokensan.tracer.report.facts import Facts
+from tokensan.tracer.report.facts import Diagnosis, Facts
+from tokensan.tracer.report.nan_origin import diagnose_origin
+from tokensan.tracer.report.program_diagnosis import diagnose_index, diagnose_row
 from tokensan.tracer.text import printable
 
-_NO_VOCABULARY_IS_THIS_LARGE = 2**24
 _OF_THE_DEVICE = ("device-side assert", "illegal memory access", "illegal address")
 _NO_LOOKUP = {Event.PROMPT: "prompt_logprobs", Event.PENALTIES: "penalties"}
-
-
-class Diagnosis(NamedTuple):
-    sentence: str
-    advice: list[str]
 
 
 def diagnose(incident: Incident) -> Diagnosis:
@@ -26,6 +21,12 @@ def diagnose(incident: Incident) -> Diagnosis:
         return _crash(facts)
     if facts.witness.get("prompt_embeds") is True:
         return _stale_prompt(facts)
+    if origin := incident.detail("nan_origin"):
+        return diagnose_origin(facts, origin)
+    if facts.is_call and facts.first["event"] == Event.LOGITS and "site" in facts.first:
+        return diagnose_row(facts)
+    if facts.is_call and incident.hops and incident.cause in (Cause.CALLER_SUPPLIED, Cause.UNKNOWN):
+        return diagnose_index(facts)
     return _BY_CAUSE.get(incident.cause, _named_elsewhere)(facts)
 
 
@@ -38,6 +39,22 @@ def advice(incident: Incident) -> list[str]:
 
 
 def _crash(facts: Facts) -> Diagnosis:
+    if facts.first.get("in_program"):
+        is_on_a_gpu = facts.first.get("wording") in _OF_THE_DEVICE
+        return Diagnosis(
+            "the index was not seen: "
+            + (
+                "only embeddings and losses are checked on a GPU by default"
+                if is_on_a_gpu
+                else "the call is compiled, or could not be evaluated again"
+            ),
+            [
+                "run again with TOKENSAN_CHECK_INDICES=1 and no torch.compile: that checks every "
+                "gather, scatter and index before its kernel runs"
+                if is_on_a_gpu
+                else "run with no torch.compile, and give the index a variable on a line of its own"
+            ],
+        )
     steps = []
     if facts.first.get("wording") in _OF_THE_DEVICE:
         steps.append(
@@ -229,13 +246,6 @@ def _integer_wrap(facts: Facts) -> Diagnosis:
 
 
 def _caller_supplied(facts: Facts) -> Diagnosis:
-    if facts.is_call:
-        name = facts.witness.get("supplied_as")
-        how = f" as {printable(name)}" if name and name != "input" else ""
-        steps = _call_advice(facts)
-        if how.endswith("_token_id"):
-            steps = [f"set {printable(name)} to an id that the table has, such as the eos token's"]
-        return Diagnosis(f"the caller supplied this id{how}", steps)
     if facts.witness["event"] == Event.PARAMETERS:
         name = printable(facts.witness.get("supplied_as") or "sampling parameters")
         return Diagnosis(
@@ -253,8 +263,6 @@ def _caller_supplied(facts: Facts) -> Diagnosis:
 def _unknown(facts: Facts) -> Diagnosis:
     if not facts.incident.hops:
         return Diagnosis("not recorded", ["read the whole trace folder, rotated files included"])
-    if facts.is_call:
-        return Diagnosis("the id was already bad when it reached this call", _call_advice(facts))
     if facts.incident.origin in (Event.RECOVERED, Event.SAMPLER_OUTPUT):
         return Diagnosis(
             f"the sampler returned this id{facts.at_position}; its logits were not seen",
@@ -272,20 +280,6 @@ def _unknown(facts: Facts) -> Diagnosis:
             "check the tensor earlier, at a site of your own, with the hook API",
         ],
     )
-
-
-def _call_advice(facts: Facts) -> list[str]:
-    if facts.value is not None and facts.value < 0:
-        return [
-            "look for a negative pad_token_id, or for labels with their ignore index used as "
-            "input_ids: pad with a real token and hide it with the attention mask"
-        ]
-    if facts.value is not None and facts.value >= _NO_VOCABULARY_IS_THIS_LARGE:
-        return ["check the dtype with which the data was read, and that its buffer was written"]
-    return [
-        "if tokens were added, call model.resize_token_embeddings(len(tokenizer))",
-        "check that the tokenizer, and the pad, bos and eos ids, belong to this model",
-    ]
 
 
 def _named_elsewhere(facts: Facts) -> Diagnosis:

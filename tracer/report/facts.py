@@ -1,6 +1,7 @@
 """What an incident's records say, in the terms that its diagnosis needs. Strings are printable."""
 
 import re
+from typing import NamedTuple
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
@@ -12,6 +13,11 @@ _NOT_MASKS = ("stop", "stop_token_ids", "min_tokens")
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
 _MAX_NAMES = 12
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+class Diagnosis(NamedTuple):
+    sentence: str
+    advice: list[str]
 
 
 class Facts:
@@ -37,6 +43,10 @@ class Facts:
         """Return the first hop at one of `events`, or an empty record."""
         return next((hop for hop in self.incident.hops if hop["event"] in events), {})
 
+    def text(self, name: str) -> str:
+        """Return one of the origin's fields, or an empty string."""
+        return "" if self.first.get(name) is None else printable(self.first[name])
+
     def number(self, name: str) -> float | None:
         """Return one of the request's sampling parameters, if it is a number."""
         value = self.parameters.get(name)
@@ -47,7 +57,11 @@ class Facts:
         position = self.witness.get("position")
         if position is None:
             return ""
-        kind = "flat index" if self.is_call else "output position"
+        kind = (
+            "flat index"
+            if self.is_call and self.first["event"] != Event.LOGITS
+            else "output position"
+        )
         return f" at {kind} {printable(position)}"
 
     @property

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from tokensan.tracer import codec
 from tokensan.tracer.read.incidents import Incident
 
+_DETAILS = ("index", "argument", "row", "column", "sample", "nan_origin")  # only where recorded
+
 
 def render_json(incidents: list[Incident]) -> Iterator[bytes]:
     yield b'{"incidents": ['
@@ -29,5 +31,6 @@ def summary(incident: Incident) -> dict[str, object]:
         "cause": incident.cause,
         "origin": incident.origin,
         "outcome": incident.outcome,
+        **{name: value for name in _DETAILS if (value := incident.detail(name)) is not None},
         "hops": incident.hops,
     }

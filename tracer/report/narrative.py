@@ -49,10 +49,13 @@ def subject(incident: Incident) -> str:
     if incident.request_id is not None:
         return f"request {printable(incident.request_id)}"
     if incident.origin == Event.CRASH:
-        return "the engine"
+        return "the program" if incident.first.get("in_program") else "the engine"
     if incident.first.get("padding"):
         return "batch padding"
-    module = Facts(incident).module
+    facts = Facts(incident)
+    module = facts.module
+    if incident.origin in (Event.INDEX, Event.DECODE, Event.LOGITS):
+        module = facts.text("site") or facts.text("function")
     return f"call to {module}" if module else "a call"
 
 
@@ -61,7 +64,10 @@ def what_happened(incident: Incident) -> str:
     if not incident.hops:
         return "a fault whose hops are not in this trace"
     if facts.is_crash:
-        return "an index error ended a step, and no probe saw a bad id"
+        ended = "it" if incident.first.get("in_program") else "a step"
+        return f"an index error ended {ended}, and no probe saw a bad id"
+    if incident.origin == Event.LOGITS and "site" in incident.first:
+        return "no token can be sampled from a broken logits row"
     if facts.value is None:
         # A log has the cause and not the row's own record.
         if facts.hop(Event.LOGITS) or incident.cause in OF_LOGITS:
@@ -75,8 +81,11 @@ def what_happened(incident: Incident) -> str:
         return f"position {value} is outside the position table{span}"
     if incident.cause == Cause.BEYOND_TOKENIZER:
         return f"token id {value} is outside the tokenizer{span}"
+    noun = {"label": "label", "other": "index"}.get(incident.first.get("index") or "", "id")
+    if incident.origin == Event.INDEX:
+        return f"{noun} {value} is outside{span}"
     if facts.is_call and incident.origin == Event.EMBEDDING:
-        return f"id {value} is outside the embedding table{span}"
+        return f"{noun} {value} is outside the embedding table{span}"
     whose = "drafter's " if incident.cause == Cause.DRAFT_VOCAB_MISMATCH else ""
     return f"token id {value} is outside the {whose}vocabulary{span}"
 
@@ -110,7 +119,7 @@ def _labels(incident: Incident, reports: list[list[Record]]) -> Iterable[str]:
     for hops in reports:
         event, value = hops[0]["event"], hops[0].get("value")
         is_origin = any(hop is incident.first for hop in hops)
-        if event == Event.EMBEDDING:
+        if event in (Event.EMBEDDING, Event.INDEX, Event.DECODE):
             yield "used"
         elif event == Event.CRASH:
             yield "failed"
@@ -164,6 +173,8 @@ def ending(incident: Incident) -> str:
     facts = Facts(incident)
     sentences = _OUTCOMES.get(incident.outcome)
     sentence = sentences[facts.is_call] if sentences else printable(incident.outcome)
+    if facts.is_call and facts.first.get("error") and not incident.stop:
+        sentence = f"{facts.text('error')} was raised"
     stop = incident.stop
     if stop and stop.reason != "invalid_id":
         sentence = f"the engine stopped {_STOP_REASONS.get(stop.reason, '')}".rstrip()

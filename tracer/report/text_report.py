@@ -10,6 +10,7 @@ from tokensan.tracer.report import narrative
 from tokensan.tracer.report.clues import clues
 from tokensan.tracer.report.diagnosis import diagnose
 from tokensan.tracer.report.facts import Facts
+from tokensan.tracer.report.nan_origin import describe_origin
 from tokensan.tracer.report.overview import Overview
 from tokensan.tracer.text import printable
 
@@ -59,6 +60,8 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
     """Show one incident. `to_share` leaves out the host's name and the advice."""
     facts, diagnosis = Facts(incident), diagnose(incident)
     rows = [("cause", f"{diagnosis.sentence} [{printable(incident.cause)}]")]
+    if origin := incident.detail("nan_origin"):
+        rows.append(("origin", describe_origin(origin)))
     rows += narrative.chain(incident)
     if facts.is_crash:
         rows += _about_the_crash(facts)
@@ -89,21 +92,38 @@ def _about_the_crash(facts: Facts) -> list[tuple[str, str]]:
     if len(names) > _LISTED_REQUESTS:
         listed += f" and {len(names) - _LISTED_REQUESTS:,} more, which --json lists"
     frames = [("" if depth else "at", frame) for depth, frame in enumerate(facts.stack[:-5:-1])]
-    return [*frames, ("requests", listed)]
+    return [*frames, ("requests", "" if facts.first.get("in_program") else listed)]
 
 
 def _about_the_call(facts: Facts) -> list[tuple[str, str]]:
-    lookup = facts.hop(Event.EMBEDDING)
+    lookup = facts.hop(Event.EMBEDDING, Event.INDEX, Event.DECODE)
     tensor = [printable(lookup[name]) for name in ("dtype", "shape") if lookup.get(name)]
     tensor = [" ".join(tensor)] if tensor else []
-    if facts.at_position:
+    if lookup and facts.at_position and "row" not in lookup:
         tensor.append(f"first bad id{facts.at_position}")
     tensor += [
         f"{name} {printable(lookup[name])}"
         for name in ("min", "max")
         if lookup.get(name) not in (None, facts.value)
     ]
-    return [("input", ", ".join(tensor)), ("caller", facts.caller or "")]
+    rows = [("input", ", ".join(tensor)), ("where", _place(facts)), ("sample", _sample(facts))]
+    return [*rows, ("caller", facts.caller or "")]
+
+
+def _place(facts: Facts) -> str:
+    place = [f"{name} {facts.text(name)}" for name in ("row", "column") if facts.text(name)]
+    if len(at := facts.first.get("at") or ()) > 2:
+        place.append(f"entry {printable(', '.join(map(str, at[2:])))}")
+    argument = facts.text("argument")
+    return ", ".join(place) + (f" of the argument {argument}" if argument and place else "")
+
+
+def _sample(facts: Facts) -> str:
+    if isinstance(facts.first.get("sample"), list):
+        return f"one of {facts.text('sample')} in the dataset; rows and samples do not correspond"
+    whole = facts.text("sample_in_whole")
+    note = f" (a Subset: {whole} in the dataset behind it)" if whole else ""
+    return f"{facts.text('sample')} in the dataset{note}" if facts.text("sample") else ""
 
 
 def _notice(example: Incident, count: int) -> str:

@@ -97,9 +97,9 @@ class FloodGate:
     def _echo(self, incident: _Incident, record: Record) -> bool:
         """Return whether to print the record too: an incident's first hop, and its outcome.
 
-        A broken logits row is skipped. The hop after it has the same cause, and an id.
+        An engine's broken logits row is skipped. The hop after it has the same cause, and an id.
         """
-        if record["event"] == Event.LOGITS:
+        if record["event"] == Event.LOGITS and "site" not in record:
             return False
         is_outcome = record["event"] == Event.OUTCOME
         if incident.echoed is not None:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tokensan.tracer.records import Event
 from tokensan.tracer.settings import Settings, settings
@@ -55,14 +55,18 @@ def record_run_start(program: str) -> None:
     emit(Event.RUN_START, versions=versions, program=os.path.basename(program))
 
 
-def join_unsupervised_run() -> None:
-    """Does the supervisor's part where there is none. Raises `SettingsError`."""
+def join_unsupervised_run() -> Callable[[], None]:
+    """Do the supervisor's part where there is none, and return what ends the run before exit.
+
+    Raises `SettingsError`.
+    """
     os.environ.update(run_variables(with_usable_folder(settings()), os.environ))
     settings.cache_clear()
-    config = settings()
-    first = True
+    config, first, release = settings(), True, contextlib.ExitStack()
     with contextlib.suppress(OSError):
         first = not switch.is_running(switch.switch_path(config))
-        atexit.register(switch.release_switch, config, switch.hold_switch(config))
+        release.callback(switch.release_switch, config, switch.hold_switch(config))
+        atexit.register(release.close)
     if first:
         record_run_start(sys.argv[0] if sys.argv else "")
+    return release.close

@@ -46,6 +46,12 @@ def current_policy() -> Policy:
     return view.policy
 
 
+def look_again() -> None:
+    """Have the next `current_policy` read the switch, however lately it did."""
+    if _view is not None:
+        _view.next_look = 0.0
+
+
 def _look(view: _View) -> None:
     path = switch_path(view.config)
     try:

@@ -1,0 +1,1 @@
+"""Explains bad indices in plain PyTorch programs, which have no engine and no requests."""

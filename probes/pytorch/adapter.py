@@ -1,0 +1,41 @@
+"""Puts the probes that need no engine into PyTorch, and takes them out again."""
+
+import contextlib
+from types import ModuleType
+
+from tokensan.probes.adapter import Adapter
+from tokensan.probes.attaching.patching import Coverage, announce
+from tokensan.probes.programs import early_checks, samples, uncaught
+from tokensan.probes.pytorch import embedding, lookups
+from tokensan.probes.pytorch.compile_cache import tag_compile_cache
+from tokensan.tracer.settings import settings
+
+
+class PyTorchAdapter(Adapter):
+    def __init__(self) -> None:
+        super().__init__("torch", [*early_checks.PROBES, *samples.PROBES, *uncaught.PROBES])
+        self._undo: contextlib.ExitStack | None = None
+
+    def __call__(self, module: ModuleType | None = None) -> None:
+        if self._undo is not None:
+            return
+        checks_all = settings().check_indices  # a bad setting must stop this, not every lookup
+        self._undo = contextlib.ExitStack()
+        tag_compile_cache()
+        self._undo.enter_context(embedding.probed())
+        self._undo.enter_context(uncaught.hooks_installed())
+        if checks_all:
+            self._undo.enter_context(early_checks.CheckIndices())
+        self.attach()
+        found = self.coverage()
+        attached = Coverage([lookups.FUNCTION], found.missing, can_repair=True)
+        announce(self.name, attached, versions={"torch": str(getattr(module, "__version__", ""))})
+
+    def detach(self) -> None:
+        super().detach()
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+
+ADAPTER = PyTorchAdapter()
