@@ -93,6 +93,7 @@ def _send(paths: Sequence[str], targets: Sequence[Destination], limit: int) -> N
                 collector.send(batch)
             sent += len(batch)
     except ExportError as error:
+        sent += len(batch) - (error.lost or len(batch))
         so_far = f"{counted(sent, 'span')} had been sent" if sent else "none was confirmed"
         raise click.ClickException(f"{str(error).rstrip('.')}; {so_far}") from None
     note(f"sent {counted(sent, 'span')} to {' and '.join(map(str, targets))}: {stored.totals()}")

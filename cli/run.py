@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-import sys
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tokensan.cli.supervisor import supervise
+from tokensan.cli.supervisor.processes import end_like
 from tokensan.tracer.settings import ON_OFF, OPTIONS, SettingsError, read_settings, settings
 from tokensan.tracer.write import supervisor_link
 from tokensan.tracer.write.runs import run_variables, with_usable_folder
@@ -42,6 +43,8 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
 
     Exits with the command's status, except that 0 becomes 70 if a fault stopped the engine.
     """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # before the command has started too
     if supervisor_link.is_supervised():
         os.environ.pop("TOKENSAN_RUN_ID", None)  # a run inside a run is a run of its own
     given = {name: str(value) for name, value in flags.items() if value is not None}
@@ -51,7 +54,7 @@ def run(command: tuple[str, ...], **flags: str | bool | None) -> None:
         raise click.UsageError(str(error)) from None
     os.environ.update(run_variables(config, os.environ))
     settings.cache_clear()
-    sys.exit(supervise(command, settings(), _hook_variables()))
+    end_like(supervise(command, settings(), _hook_variables()))
 
 
 def _hook_variables() -> dict[str, str]:

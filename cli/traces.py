@@ -1,10 +1,12 @@
 """Reading a trace on behalf of a command."""
 
+import math
 from collections.abc import Iterable
 
 import click
 
 from tokensan.tracer.read.incidents import Trace
+from tokensan.tracer.read.reader import Tally, read_records
 from tokensan.tracer.read.schema import TraceError
 
 
@@ -18,13 +20,16 @@ def note(message: str) -> None:
     click.echo(f"tokensan: {message}", err=True)
 
 
-def load_trace(paths: Iterable[str]) -> Trace:
+def load_trace(
+    paths: Iterable[str],
+    since: float = -math.inf,
+    until: float = math.inf,
+    tally: Tally | None = None,
+) -> Trace:
     """Read a whole trace, and say what was skipped. A refusal comes before any output."""
-    from tokensan.tracer.read.reader import Tally, read_records  # `run` starts sooner without it
-
-    tally = Tally()
+    tally = tally or Tally()
     try:
-        trace = Trace(read_records(paths, tally))
+        trace = Trace(read_records(paths, tally), since, until)
     except TraceError as error:
         raise Refusal(str(error)) from None
     for message in tally.notes():

@@ -35,6 +35,8 @@ class Tokenizer:
         own_eos = self._backend.token_to_id(self._special_tokens.get("eos_token", ""))
         self.eos_token_ids = eos_token_ids if own_eos is None else eos_token_ids | {own_eos}
         self.vocab_size = vocab_size
+        # Each of a call's `n` samples has the same words.
+        self.encode_bad_words = functools.lru_cache(maxsize=8)(self._encode_bad_words)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -43,6 +45,11 @@ class Tokenizer:
         except (TypeError, UnicodeError):
             raise RequestError("the text is not valid Unicode") from None
         return list(encoding.ids)
+
+    def _encode_bad_words(self, words: tuple[str, ...]) -> list[list[int]]:
+        spellings = (space + word.lstrip() for word in words for space in ("", " "))
+        encoded = (self.encode(each, add_special_tokens=False) for each in spellings)
+        return [ids for ids in encoded if ids and max(ids) < self.vocab_size]
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from importlib import metadata
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
@@ -33,12 +33,16 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from tokensan.exporters.destinations import Destination, ExportError, otlp_value, without_secrets
+from tokensan.exporters.answers import Answers
+from tokensan.exporters.destinations import (
+    Destination,
+    ExportError,
+    otlp_timeout,
+    otlp_value,
+    without_secrets,
+)
 from tokensan.exporters.resources import resource_of
 from tokensan.exporters.spans import Span
-
-if TYPE_CHECKING:
-    import requests
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _RETRYING = re.compile(r", retrying in [\d.]+s")
@@ -98,19 +102,24 @@ class Collector:
 
     def __init__(self, destination: Destination, console: TextIO = sys.stderr) -> None:
         self._destination = destination
-        self._recorder = Recorder()
+        self._recorder, self._answers = Recorder(), Answers()
         logging.getLogger("opentelemetry.exporter").addHandler(_complaints)
         try:
-            self._exporter = _exporter(destination.kind, console)
+            self._exporter = _exporter(destination.kind, console, self._answers)
         except Exception as error:  # a missing certificate, say, or a timeout that is no number
             raise self._error(f"{type(error).__name__}: {error}") from None
 
     def send(self, spans: Sequence[Span]) -> None:
         _complaints.by_thread.pop(threading.get_ident(), None)
+        self._answers.refusal = self._answers.rejected = None
         try:
             result = self._exporter.export(self._recorder.record(spans))
         except Exception as error:
             raise self._error(f"{type(error).__name__}: {error}") from None
+        if self._answers.refusal is not None:
+            failure = self._error(self._answers.refusal)
+            failure.lost = self._answers.rejected
+            raise failure
         if result is not SpanExportResult.SUCCESS:
             raise self._error(_complaints.by_thread.get(threading.get_ident(), "refused"))
 
@@ -118,29 +127,20 @@ class Collector:
         return ExportError(f"cannot send spans to {self._destination}: {without_secrets(reason)}")
 
 
-def _exporter(kind: str, console: TextIO) -> SpanExporter:
+def _exporter(kind: str, console: TextIO, answers: Answers) -> SpanExporter:
     if kind == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter()
+        exporter = over_grpc.OTLPSpanExporter(timeout=otlp_timeout(os.environ))
+        answers.watch_grpc(exporter)
+        return exporter
     if kind == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        return over_http.OTLPSpanExporter(session=_session_for_certificate())
+        session = answers.session(otlp_value(os.environ, "CERTIFICATE"))
+        return over_http.OTLPSpanExporter(session=session, timeout=otlp_timeout(os.environ))
     if kind == "zipkin":
         from opentelemetry.exporter.zipkin.json import ZipkinExporter
 
-        return ZipkinExporter()
+        return ZipkinExporter(session=answers.session())
     return ConsoleSpanExporter(out=console, formatter=lambda span: span.to_json(None) + "\n")
-
-
-def _session_for_certificate() -> "requests.Session | None":
-    """Return a session in which `REQUESTS_CA_BUNDLE` cannot override the OTLP certificate."""
-    certificate = otlp_value(os.environ, "CERTIFICATE")
-    if not certificate:
-        return None
-    import requests
-
-    session = requests.Session()
-    session.request = functools.partial(session.request, verify=certificate)  # type: ignore[method-assign]
-    return session

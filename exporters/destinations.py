@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tokensan.tracer.text import printable
 
 _EXPORTERS = ("otlp", "zipkin", "console", "none")
+_FEWEST_MILLISECONDS = 100
 _PROTOCOLS = ("grpc", "http/protobuf")
 _LOOKS_LIKE_HTTP = re.compile(r"(:4318|/v1/traces)/?$")
 _SECRETS_IN_A_URL = re.compile(r"(?<=//)[^/\s]*@|^[^/\s]*@|\?\S*")
@@ -15,6 +16,8 @@ _SECRETS_IN_A_URL = re.compile(r"(?<=//)[^/\s]*@|^[^/\s]*@|\?\S*")
 
 class ExportError(Exception):
     """Spans cannot be sent. The message says why, and is safe to print."""
+
+    lost: int | None = None  # if the collector took some of the batch
 
 
 class Destination(NamedTuple):
@@ -79,6 +82,13 @@ def otlp_value(environ: Mapping[str, str], name: str) -> str:
     """Return an OTLP variable. The one for traces wins over the one for all signals."""
     for_traces = _value(environ, f"OTEL_EXPORTER_OTLP_TRACES_{name}")
     return for_traces or _value(environ, f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def otlp_timeout(environ: Mapping[str, str]) -> float | None:
+    """Return the timeout in seconds. OTLP gives it in milliseconds, and Python's SDK in seconds."""
+    if not (text := otlp_value(environ, "TIMEOUT")):
+        return None
+    return float(text) / 1000 if float(text) >= _FEWEST_MILLISECONDS else float(text)
 
 
 def _value(environ: Mapping[str, str], variable: str) -> str:

@@ -56,7 +56,7 @@ class Outbox:
             try:
                 send(batch)
             except Exception as error:
-                self._on_loss(len(batch), str(error))
+                self._on_loss(getattr(error, "lost", None) or len(batch), str(error))
             with self._changed:
                 self._in_flight = 0
                 self._changed.notify_all()

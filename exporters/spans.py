@@ -6,7 +6,6 @@ supervisor, a sidecar and a later `tokensan export` all build the same trace.
 
 import hashlib
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from tokensan.tracer import codec
 from tokensan.tracer.read.history import History
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.read.schema import FIELD_TYPES, seconds
-from tokensan.tracer.records import Event, Record
+from tokensan.tracer.records import TRACEPARENT, Event, Record
 from tokensan.tracer.report.diagnosis import diagnose
 from tokensan.tracer.report.narrative import what_happened
 from tokensan.tracer.text import printable
@@ -29,7 +28,6 @@ _MAX_TAGS = 64
 _NUMBERS = (int, float, bool)
 _REMEMBERED = 16384
 _LAST_MICROSECOND = 2**63 // 1000 - 1  # collectors count nanoseconds in 64 bits
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
 _NOT_TAGS = frozenset(
     {
         *("v", "time", "event", "severity", "kept", "unwritten", "stored_in", "disk_problem"),
@@ -118,7 +116,7 @@ def _digest(size: int, parts: object) -> int:
 
 def _caller(request: Record | None) -> tuple[int, int] | None:
     """Return the trace and span of the request's `traceparent` header, whether sampled or not."""
-    match = _TRACEPARENT.fullmatch(((request or {}).get("traceparent") or "").strip())
+    match = TRACEPARENT.fullmatch(((request or {}).get("traceparent") or "").strip())
     if match is None:
         return None
     ids = int(match[1], 16), int(match[2], 16)

@@ -1,5 +1,6 @@
 """The spans of a stored trace."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from tokensan.exporters.spans import Span, SpanBuilder
@@ -17,12 +18,16 @@ class StoredSpans:
 
     def __iter__(self) -> Iterator[Span]:
         builder = SpanBuilder()
+        alike: Counter[tuple[str, str | None]] = Counter()
         for record in self._trace.run_records:
             yield from builder.of_run(record)
         for incident in self._trace:
             if incident.is_notice:
                 self._overview.notices.add(incident)
-            elif self._overview.faults.add(incident).count > self._limit > 0:
+                continue
+            self._overview.faults.add(incident)
+            alike[incident.cause, incident.origin] += 1
+            if alike[incident.cause, incident.origin] > self._limit > 0:
                 self.left_out += 1
             else:
                 yield from builder.of_incident(incident, self._trace.history)

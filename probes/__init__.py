@@ -22,7 +22,16 @@ if TYPE_CHECKING:
     from tokensan.probes.guard.ledger import STOP_REASON_PREFIX, Ledger, Scheduler
     from tokensan.probes.guard.reporter import add_listener, remove_listener
     from tokensan.probes.guard.session import Session
-    from tokensan.probes.guard.sites import Batch, Index, Request, Role, Site, Stamp, Verdict
+    from tokensan.probes.guard.sites import (
+        Batch,
+        Index,
+        Request,
+        Role,
+        Site,
+        Stamp,
+        Verdict,
+        blamed_parameters,
+    )
     from tokensan.probes.guard.step import Step, current_step
     from tokensan.probes.in_process import activate
     from tokensan.probes.injector import inject
@@ -68,6 +77,7 @@ __all__ = [
     "add_listener",
     "announce",
     "attach",
+    "blamed_parameters",
     "check_ids",
     "check_logits",
     "contained",
@@ -102,7 +112,16 @@ _HOMES = {
     "probes.guard.ledger": ("STOP_REASON_PREFIX", "Ledger", "Scheduler"),
     "probes.guard.reporter": ("add_listener", "remove_listener"),
     "probes.guard.session": ("Session",),
-    "probes.guard.sites": ("Batch", "Index", "Request", "Role", "Site", "Stamp", "Verdict"),
+    "probes.guard.sites": (
+        "Batch",
+        "Index",
+        "Request",
+        "Role",
+        "Site",
+        "Stamp",
+        "Verdict",
+        "blamed_parameters",
+    ),
     "probes.guard.step": ("Step", "current_step"),
     "probes.pytorch.compile_cache": ("CACHE_TAG",),
     "probes.pytorch.hooks": ("Checked", "CheckedLogits", "check_ids", "check_logits"),

@@ -58,7 +58,7 @@ def detach_all() -> None:
 
 def activate_as_plugin() -> None:
     """Guard this process if a policy is set. vLLM calls this, and a bad setting stops it."""
-    if os.environ.get("TOKENSAN_POLICY", "").strip():
+    if any(os.environ.get(f"TOKENSAN_POLICY{each}", "").strip() for each in ("", "_FILE")):
         from tokensan.tracer.settings import settings
 
         settings()

@@ -1,7 +1,7 @@
 """Names a bad id's cause from what was seen at its site, and claims no more than that."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tokensan.tracer.records import Cause
@@ -13,6 +13,7 @@ _NEAR = 4096
 # Logits are multiplied or divided by these. Within this factor of 1, neither can overflow one.
 _SCALES = ("repetition_penalty", "temperature")
 _SAFE_FACTOR = 1e6
+_NOT_MASKS = ("stop", "stop_token_ids", "min_tokens")
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,15 @@ def _is_extreme(name: str, value: object) -> bool:
     if name in _SCALES and isinstance(value, int | float) and value != 0:
         return not 1 / _SAFE_FACTOR <= abs(value) <= _SAFE_FACTOR
     return value in ("nan", "inf", "-inf")  # as a trace spells them
+
+
+def masks_at(
+    constraints: Iterable[str], parameters: Mapping[str, object], position: int | None
+) -> list[str]:
+    """Return the names of a request's settings that can rule tokens out at an output position."""
+    names = [name for name in constraints if name not in _NOT_MASKS]
+    # min_tokens masks the tokens that would end the request, and only until it is reached.
+    least = parameters.get("min_tokens")
+    if isinstance(least, int | float) and least > max(position or 0, 0):
+        names.append("min_tokens")
+    return names

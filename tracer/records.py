@@ -1,10 +1,16 @@
 """The trace's vocabulary: what a record holds, and the names that its fields take."""
 
+import re
 from enum import Enum
 from typing import Any
 
 FORMAT_VERSION = 1
 TRACE_FILE_NAME = "recovered_chain_trace.jsonl"
+DELETED_FILE_NAME = "recovered_chain_trace.deleted.jsonl"
+# A W3C trace context. Later versions may add a short tail.
+TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-[!-~]{0,64})?"
+)
 
 Record = dict[str, Any]
 
@@ -87,6 +93,7 @@ class Event(Name):
     # Makes `run` exit 70, not 0.
     ENGINE_STOPPED = "engine_stopped"
     RUN_END = "run_end"  # exit_status
+    DELETED = "records_deleted"  # count, incidents: all that rotation has deleted from a folder
 
 
 # The field in which a hop shows the ids around the bad one, where that is not `input_ids`.
@@ -110,6 +117,7 @@ ABOUT_THE_RUN = frozenset(
         Event.REPEATS,
         Event.ENGINE_STOPPED,
         Event.RUN_END,
+        Event.DELETED,
     }
 )
 

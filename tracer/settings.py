@@ -1,5 +1,6 @@
 """The settings, declared once: each is a `TOKENSAN_*` variable and a flag of `tokensan run`."""
 
+import contextlib
 import functools
 import math
 import os
@@ -26,6 +27,7 @@ def new_run_id() -> str:
 @dataclass(frozen=True)
 class Settings:
     policy: Policy = Policy.DROP  # at start; `switch.current_policy()` is the one in force
+    policy_file: Path | None = None
     trace_dir: Path = DEFAULT_TRACE_ROOT
     trace_max_mb: float = 64
     record_ids: bool = False
@@ -110,7 +112,10 @@ def _folder(text: str) -> Path:
     if not text.strip():
         raise ValueError(text)
     # Absolute, because a server's processes need not share a working directory.
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    try:
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    except FileNotFoundError:  # that directory is gone
+        return Path(os.path.abspath(os.path.join(os.devnull, text)))
 
 
 POLICY = _one_of({policy.value: policy for policy in Policy})
@@ -121,6 +126,11 @@ ON_OFF = _one_of(
 
 OPTIONS = (
     Option("policy", POLICY, "What happens to a bad id. Default: drop."),
+    Option(
+        "policy_file",
+        Kind("FILE", "the path of a file", _folder),
+        "Follow the policy that this file names, such as a mounted ConfigMap.",
+    ),
     Option(
         "trace_dir",
         Kind("DIR", "the path of a folder", _folder),
@@ -142,8 +152,8 @@ OPTIONS = (
     ),
     Option(
         "breaker",
-        _number("N", "a number of requests, or 0 for off", int, 0, math.inf),
-        "Stop the engine once N requests have had NaN logits within a minute. Default: 0, off.",
+        _number("N", "a number of prompts, or 0 for off", int, 0, math.inf),
+        "Stop the engine once N prompts in a row have had NaN logits. Try 8. Default: 0, off.",
     ),
     Option(
         "metrics_port",
@@ -174,7 +184,16 @@ def read_settings(environ: Mapping[str, str], flags: Mapping[str, str] | None = 
     run_id = values.setdefault("run_id", new_run_id())
     if "trace_dir" not in values:
         values["trace_dir"] = _folder(str(DEFAULT_TRACE_ROOT / run_id))
+    with contextlib.suppress(KeyError, OSError, ValueError):  # the first look at the file warns
+        values["policy"] = read_policy_file(values["policy_file"])
     return Settings(**values)
+
+
+def read_policy_file(path: Path) -> Policy:
+    """Return the policy that a file names. Raises OSError or ValueError."""
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        text = (file.read(64) or b"").decode("utf-8-sig")
+    return Policy(text.strip().strip("\"'").lower())
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Keeps strings from a trace, which clients choose, from being anything but text."""
 
+import hashlib
 import re
 
+MAX_ID_LENGTH = 256
 _BACKTICKS = re.compile("`+")
 
 
@@ -13,6 +15,14 @@ def printable(value: object, limit: int = 200) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shortened(text: str, limit: int = MAX_ID_LENGTH) -> str:
+    """Return `text` within `limit` characters. Different texts stay different, by a digest."""
+    if not isinstance(text, str) or len(text) <= limit:
+        return text
+    digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+    return f"{text[: limit - len(digest) - 3]}...{digest}"
 
 
 def code_span(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 
 from tokensan.cli.supervisor.monitor import Monitor
@@ -16,14 +17,15 @@ NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
 
 def supervise(arguments: Sequence[str], config: Settings, hook: Mapping[str, str]) -> int:
-    """Runs the command with the variables in `hook` added, and returns the status to exit with."""
+    """Run the command with the variables in `hook` added, and return the status for `end_like`."""
     with contextlib.ExitStack() as stack:
         receiver = stack.enter_context(contextlib.closing(supervisor_link.Receiver()))
         os.environ.update(receiver.variables())
         with contextlib.suppress(OSError):  # with nowhere to write, there is no switching
             stack.callback(switch.release_switch, config, switch.hold_switch(config))
         monitor = Monitor(config, receiver)
-        record_run_start(arguments[0])
+        # What is no program may be a whole command line in quotes, with its secrets.
+        record_run_start(shutil.which(arguments[0]) or "")
         try:
             command = Command(arguments, {**os.environ, **hook})
         except OSError as error:
@@ -39,7 +41,7 @@ def supervise(arguments: Sequence[str], config: Settings, hook: Mapping[str, str
         monitor.stop()
         if status == 0 and monitor.summary.engine_stopped:
             status = ENGINE_STOPPED_STATUS
-        emit(Event.RUN_END, exit_status=status)
+        emit(Event.RUN_END, exit_status=status if status >= 0 else 128 - status)
         flush()
         monitor.finish()
         return status

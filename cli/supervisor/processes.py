@@ -6,17 +6,33 @@ they do without tokensan.
 
 import contextlib
 import ctypes
+import errno
+import functools
 import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 import psutil
 
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
-_FORWARDED = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_FORWARDED = {
+    *_FROM_KEYBOARD,
+    *(
+        signal.SIGTERM,
+        signal.SIGHUP,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+        signal.SIGALRM,
+        signal.SIGABRT,
+    ),
+    *range(getattr(signal, "SIGRTMIN", 0), getattr(signal, "SIGRTMAX", -1) + 1),
+}
 _AWAITED = {*_FORWARDED, signal.SIGCHLD}
 # What the command's leftover processes are sent, and how many seconds they then get to exit.
 _CLEAN_UP = ((0, 1.0), (signal.SIGTERM, 5.0), (signal.SIGKILL, 5.0))
@@ -31,20 +47,28 @@ class Command:
         # Children inherited through exec, such as the `tee` of `2> >(tee log)`, are not its own.
         self._bystanders = _descendants(set())
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so can be found
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
         def in_child() -> None:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+            signal.signal(signal.SIGCHLD, on_child)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
         # Descriptors handed to us are meant for the command; our own close on exec.
-        self._process = subprocess.Popen(
-            arguments, env=environ, close_fds=False, preexec_fn=in_child
+        start = functools.partial(
+            subprocess.Popen, env=environ, close_fds=False, preexec_fn=in_child
         )
+        try:
+            self._process = start(arguments)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A shell runs a script that has no #! line itself.
+            self._process = start(["/bin/sh", shutil.which(arguments[0]) or "", *arguments[1:]])
 
     def wait(self) -> int:
-        """Forwards signals until the command ends, and returns its status as a shell would."""
+        """Forward signals until the command ends. Returns its status, or minus its signal."""
         while (status := self._process.returncode) is None:
             number, typed = _next_signal()
             if number == signal.SIGCHLD:
@@ -54,7 +78,7 @@ class Command:
                 # The terminal signals the whole group, and a second Ctrl-C means "force quit".
                 if not typed or os.getpgid(self._process.pid) != os.getpgrp():
                     os.kill(self._process.pid, number)
-        return status if status >= 0 else 128 - status
+        return status
 
     def stop_leftovers(self) -> int:
         """Ends what the command left running, and returns how many had to be told to."""
@@ -82,6 +106,20 @@ class Command:
         except ChildProcessError:
             return False
         return True
+
+
+def end_like(status: int) -> NoReturn:
+    """End as the command did: a shell stops a loop only if Ctrl-C killed its child."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # Python would exit with 120 for a broken one
+            stream.flush()
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's own dump is the useful one
+        with contextlib.suppress(OSError, ValueError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)  # a container's PID 1 survives this
+    os._exit(status if status >= 0 else 128 - status)
 
 
 def _next_signal() -> tuple[int, bool]:

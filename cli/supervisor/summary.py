@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import sys
 import time
 from collections import deque
 
@@ -13,7 +12,7 @@ from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record, Severity
 from tokensan.tracer.report.text_report import render_incident
 from tokensan.tracer.settings import Settings
 from tokensan.tracer.write import announcement
-from tokensan.tracer.write.writer import say, warn_once
+from tokensan.tracer.write.writer import say, to_stderr, warn_once
 
 _PATIENCE_SECONDS = 120
 _HELD_RECORDS = 500  # from each end of the run
@@ -72,7 +71,7 @@ class Summary:
         shown = self._first_and_last()
         if shown:
             report = "\n\n".join(map(render_incident, shown))
-            print(f"\n{report}\n", file=sys.stderr, flush=True)
+            to_stderr(f"\n{report}\n\n")
         facts = [f"{self._incidents} incident{'s' * (self._incidents != 1)}"]
         if len(shown) < self._incidents:
             facts[0] += f" ({len(shown)} shown)"

@@ -22,8 +22,9 @@ class Grammar:
             matcher = llguidance.LLMatcher(tokenizer.for_grammars, _source(wanted), log_level=0)
         except ValueError as error:
             raise RequestError(f"structured_outputs: {error}") from None
+        matcher.compute_logit_bias()  # llguidance meets some of its limits only at the first mask
         if matcher.is_error():
-            raise RequestError(f"structured_outputs: {matcher.get_error()}")
+            raise RequestError(f"structured_outputs: {matcher.get_error()[:300]}")
         return cls(matcher)
 
     def copy(self) -> "Grammar":

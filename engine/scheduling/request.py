@@ -60,12 +60,7 @@ class Request:
         self.max_length = len(prompt) + max_tokens
         self.eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_token_ids
         self.stop_ids = self.eos_ids.union(params.stop_token_ids)
-        self.bad_words = [
-            tokenizer.encode(space + word.lstrip(), add_special_tokens=False)
-            for word in params.bad_words
-            for space in ("", " ")
-        ]
-        self.bad_words = [ids for ids in self.bad_words if ids and max(ids) < tokenizer.vocab_size]
+        self.bad_words = tokenizer.encode_bad_words(tuple(params.bad_words))
         wanted = params.structured_outputs
         self.grammar = None if wanted is None else Grammar.compile(wanted, tokenizer)
         self.text = TextStream(tokenizer, prompt, params.stop, params.skip_special_tokens)
@@ -81,6 +76,7 @@ class Request:
         self.num_cached = 0
         self.num_drafted = 0
         self.num_accepted = 0
+        self.is_at_fault = False  # if it fails, its own parameters made it
 
     @property
     def num_generated(self) -> int:

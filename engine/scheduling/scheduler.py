@@ -97,6 +97,14 @@ class Scheduler:
         """Return how many tokens of the latest step the request took."""
         return self._delivered.get(request_id, 0)
 
+    def progress(self) -> list[tuple[str, int, bool]]:
+        """Return the id, the output tokens and the end of each request that the step served."""
+        served = (output for output in self._outputs if output.token_ids)
+        return [
+            (each.request.id, each.request.num_generated, bool(each.finish_reason))
+            for each in served
+        ]
+
     def _admit(self, budget: int) -> Work | None:
         if not self._waiting or len(self.running) >= self._config.max_num_seqs:
             return None
@@ -162,6 +170,7 @@ class Scheduler:
         """Fail a request that got no token: to try again would give the same empty row."""
         if top_logit == -math.inf:
             cause = "the request's constraints masked every logit"
+            request.is_at_fault = True
         elif math.isfinite(top_logit):
             cause = "the sampler returned no valid id"
         else:

@@ -25,6 +25,20 @@ _STATUSES = {RequestError: 400, ClientDisconnect: 400, QueueFull: 429, EngineDea
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
+class _Failure(HTTPException):
+    """A failed request. Clients retry a 500, so one that would fail again is a 400."""
+
+    def __init__(self, output: Output) -> None:
+        super().__init__(400 if output.request.is_at_fault else 500, str(output.stop_reason))
+        self.request_id = output.request.origin.client_id
+
+
+def _error_json(error: Exception) -> Json:
+    if isinstance(error, HTTPException):
+        return error_json(error.status_code, error.detail, getattr(error, "request_id", None))
+    return error_json(_STATUSES[type(error)], str(error))
+
+
 def build_app(driver: Driver) -> FastAPI:
     engine, started = driver.engine, int(time.time())
     name = engine.config.name
@@ -91,12 +105,9 @@ def build_app(driver: Driver) -> FastAPI:
 
 
 async def _refuse(http: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    else:
-        status, message = _STATUSES[type(error)], str(error)
+    body = _error_json(error)
     # ASCII, because the message may quote a lone surrogate of the client's.
-    return Response(json.dumps(error_json(status, message)), status, media_type="application/json")
+    return Response(json.dumps(body), body["error"]["code"], media_type="application/json")
 
 
 async def _abort_on_disconnect(http: Request, stream: Stream) -> None:
@@ -109,7 +120,7 @@ async def _sound_outputs(stream: Stream) -> AsyncIterator[tuple[int, Output]]:
     try:
         async for index, output in stream:
             if output.finish_reason == "error":
-                raise HTTPException(500, str(output.stop_reason))
+                raise _Failure(output)
             yield index, output
     except EngineDead as error:
         raise HTTPException(500, str(error)) from None
@@ -129,7 +140,7 @@ async def _events(stream: Stream, reply: CompletionReply) -> AsyncIterator[str]:
         if reply.body.stream_options.include_usage:
             yield f"data: {json.dumps(reply.of({}, stream.requests))}\n\n"
     except HTTPException as error:
-        yield f"data: {json.dumps(error_json(error.status_code, error.detail))}\n\n"
+        yield f"data: {json.dumps(_error_json(error))}\n\n"
     yield "data: [DONE]\n\n"
 
 

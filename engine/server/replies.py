@@ -14,9 +14,10 @@ Json = dict[str, Any]
 _ERROR_TYPES = {404: "NotFoundError", 429: "RateLimitError", 500: "InternalServerError"}
 
 
-def error_json(status: int, message: str) -> Json:
+def error_json(status: int, message: str, request_id: str | None = None) -> Json:
     kind = _ERROR_TYPES.get(min(status, 500), "BadRequestError")
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+    error = {"message": message, "type": kind, "param": None, "code": status}
+    return {"error": error if request_id is None else {**error, "request_id": request_id}}
 
 
 class CompletionReply:

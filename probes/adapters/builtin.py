@@ -89,6 +89,7 @@ class Listener:
         self._step = self._session.dummy
         self._inside = contextlib.ExitStack()  # a step begins and ends at two hook points
         self._verdicts: list[Verdict] = []
+        self._at_fault: set[str | None] = set()
 
     def step_begin(self, number: int, request_ids: list[str]) -> None:
         step = self._session.step(request_ids, stamp=Stamp(number, current_policy()))
@@ -147,6 +148,7 @@ class Listener:
 
     def before_delivery(self, scheduler: Any) -> None:
         verdicts, self._verdicts = self._verdicts, []
+        self._at_fault = {each.request_id for each in verdicts if each.blames}
         self._ledger.before_delivery(verdicts, scheduler)
 
     def after_delivery(self, scheduler: Any) -> None:
@@ -154,6 +156,7 @@ class Listener:
 
     def request_end(self, request: Any, finish_reason: str | None) -> None:
         if finish_reason == "error":
+            request.is_at_fault |= request.id in self._at_fault
             self._ledger.note_failed(request.id)
 
     def crash(self, error: BaseException) -> None:

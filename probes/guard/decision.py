@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tokensan.kernels.guard.board import Finding, Health
 from tokensan.probes.guard.sites import Index, Role, Site, Verdict
-from tokensan.tracer.causes import Evidence, classify
+from tokensan.tracer.causes import Evidence, classify, extreme_parameters, masks_at
 from tokensan.tracer.policies import HARMLESS, Policy, Stake, action_for
 from tokensan.tracer.records import Action, Cause, Event
 
@@ -31,7 +31,9 @@ class Context:
     prompt_length: int | None = None
     in_prompt: bool = False  # the same value stands in the prompt
     multimodal: bool = False
-    supplied: bool = False  # the value was seen among the caller's arguments
+    supplied_as: str | None = None  # the caller's argument in which the value was seen
+    constraints: tuple[str, ...] = ()
+    prompt_key: int = 0
     parameters: Mapping[str, object] = field(default_factory=dict)
     logits_width: int = 0
     vocab_size: int = 0
@@ -42,6 +44,7 @@ def decide(finding: Finding, site: Site, policy: Policy, context: Context) -> Ve
     stake = _stake(finding, site, drafts, context)
     action = action_for(policy, stake)
     cause = _cause(finding, site, context)
+    position = _position(finding, site, drafts, context)
     is_valid = 0 <= finding.value < finding.bound
     feeds_model = site.role in _FEED_THE_MODEL and stake not in HARMLESS
     return Verdict(
@@ -51,7 +54,7 @@ def decide(finding: Finding, site: Site, policy: Policy, context: Context) -> Ve
         action=action,
         stake=stake,
         column=finding.column if stake is Stake.LATER_TOKEN else 0,
-        position=_position(finding, site, drafts, context),
+        position=position,
         value=None if is_valid else finding.value,
         bound=finding.bound,
         cause=cause,
@@ -59,7 +62,22 @@ def decide(finding: Finding, site: Site, policy: Policy, context: Context) -> Ve
         origin=Event.LOGITS if is_valid else site.event,
         taints_cache=feeds_model or cause is Cause.NAN_LOGITS,
         replaced_input=feeds_model and site.role is Role.INPUT and action is not Action.OBSERVED,
+        blames=", ".join(_blamed(cause, position, context)) if context.request_id else "",
+        prompt_key=context.prompt_key,
     )
+
+
+def _blamed(cause: Cause, position: int | None, context: Context) -> list[str]:
+    """Return the request's own parameters that made the fault. With none, it is the server's."""
+    if cause is Cause.PARAMETER_OVERFLOW:
+        return extreme_parameters(context.parameters)
+    if cause is Cause.CALLER_SUPPLIED:
+        return [context.supplied_as or "prompt"]
+    if cause is Cause.ALL_MASKED_LOGITS:
+        # One mask alone leaves a token, unless the engine is at fault.
+        masks = masks_at(context.constraints, context.parameters, position)
+        return masks if len(masks) > 1 else []
+    return []
 
 
 def _stake(finding: Finding, site: Site, drafts: int, context: Context) -> Stake:
@@ -106,7 +124,7 @@ def _cause(finding: Finding, site: Site, context: Context) -> Cause:
             sampled=is_sampled,
             in_engine=context.step is not None and not context.is_call,
             positional=site.index is Index.POSITION,
-            supplied=in_prompt or context.supplied,
+            supplied=in_prompt or bool(context.supplied_as),
             multimodal=in_prompt and context.multimodal,
             stored_rows=context.logits_width if is_sampled else table_rows,
             target_vocab=context.vocab_size if site.drafter else 0,

@@ -5,26 +5,25 @@ wait until after, since the request may end before the bad id and so never have 
 """
 
 import sys
-import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from cachetools import LRUCache
 
-from tokensan.probes.errors import InvalidTokenError, contained, stop_engine
+from tokensan.probes.breaker import Breaker, Progress
+from tokensan.probes.errors import InvalidTokenError, contained
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.ranks.other_ranks import OtherRanks
 from tokensan.probes.guard.sites import Stamp, Verdict
 from tokensan.tracer.policies import HARMLESS, Stake
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
+from tokensan.tracer.text import shortened
 from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import emit
 
 STOP_REASON_PREFIX = "tokensan: "
-BREAKER_SECONDS = 60.0
 _REMEMBERED_REQUESTS = 4096
 
 _WORST_LAST = [
@@ -61,6 +60,13 @@ class Scheduler(Protocol):
         """Take its blocks out of the prefix cache, also those that this step goes on to add."""
         return
 
+    def progress(self) -> Iterable[tuple[str, int, bool]]:
+        """Return (id, output tokens so far, finished) for each request that this step served.
+
+        The breaker asks, and only while it suspects that the server is broken.
+        """
+        return ()
+
 
 @dataclass
 class _Case:
@@ -80,10 +86,15 @@ class Ledger:
         self.steps = 0  # stamped so far
         self._closed: LRUCache[tuple[str | None, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
         self._waiting: list[Verdict] = []
-        self._nan_times: deque[float] = deque(maxlen=max(settings().breaker, 1))
+        self._breaker = Breaker(settings().breaker)
         self._crashes = CrashLog()
         self._other_ranks = OtherRanks() if other_ranks else None
         self._on_close = on_close
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a step with no verdicts can do without `before_delivery` and `after_delivery`."""
+        return not (self.cases or self._breaker.suspects)
 
     def stamp(self) -> Stamp:
         """Return the stamp of the next step, to send to every worker with it."""
@@ -145,6 +156,11 @@ class Ledger:
                 self._act(verdict, request_id, scheduler)
             else:
                 self._note_past_end(request_id, verdict)
+        if self._breaker.suspects:
+            served = (
+                _ask(scheduler, "progress", default=()) if hasattr(scheduler, "progress") else ()
+            )
+            self._breaker.weigh(Progress(*each) for each in served if each[0] not in self.cases)
         for request_id in [each for each in self.cases if not _is_running(scheduler, each)]:
             self._close(request_id)
 
@@ -173,7 +189,7 @@ class Ledger:
             self._fail(request_id, case, scheduler)
         if verdict.cause is Cause.NAN_LOGITS and not case.had_nan:
             case.had_nan = True
-            self._count_towards_breaker()
+            self._breaker.count(verdict)
 
     def _fail(self, request_id: str, case: _Case, scheduler: Scheduler) -> None:
         if case.tainted:
@@ -199,12 +215,12 @@ class Ledger:
         return case
 
     def _is_closed(self, verdict: Verdict) -> bool:
-        return (verdict.request_id, verdict.id_reuse) in self._closed
+        return (shortened(verdict.request_id or ""), verdict.id_reuse) in self._closed
 
     def _close(self, request_id: str) -> None:
         case = self.cases.pop(request_id)
         verdict = case.verdict
-        self._closed[request_id, verdict.id_reuse] = True
+        self._closed[shortened(request_id), verdict.id_reuse] = True
         if self._on_close is not None:
             self._on_close(request_id)
         emit(
@@ -221,16 +237,6 @@ class Ledger:
             outcome=Outcome.UNKNOWN if case.must_fail else case.outcome,
             **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
         )
-
-    def _count_towards_breaker(self) -> None:
-        """Stop an engine with many NaN requests: containment must not hide a broken GPU."""
-        limit = settings().breaker
-        now = time.monotonic()
-        self._nan_times.append(now)
-        if len(self._nan_times) == limit and now - self._nan_times[0] <= BREAKER_SECONDS:
-            raise stop_engine(
-                "breaker", f"{limit} requests had NaN logits within a minute (TOKENSAN_BREAKER)"
-            )
 
 
 _RAISED = object()

@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from tokensan.probes.guard.hop_records import hop_records
 from tokensan.probes.guard.sites import Request, Role, Site, Verdict
 from tokensan.probes.guard.step_state import StepState, serials
 from tokensan.tracer.records import Action, Cause, Event, Record, Severity
+from tokensan.tracer.text import shortened
 from tokensan.tracer.write.writer import emit
 
 _REMEMBERED_REQUESTS = 4096
@@ -73,7 +75,7 @@ class Reporter:
     def end(self, request_ids: Iterable[str]) -> None:
         """Note that in the steps that begin from now on, these ids name new requests."""
         for request_id in request_ids:
-            if (chain := self._chains.get(request_id)) is not None:
+            if (chain := self._chains.get(shortened(request_id))) is not None:
                 chain.ended_at = min(chain.ended_at, next(serials))
 
     def report(
@@ -89,7 +91,7 @@ class Reporter:
             step.candidates[finding.row] = site, finding
             return None
         context = Context(step.number, step.is_call, request_id, logits_width=step.logits_width)
-        context.vocab_size, context.supplied = self._vocab_size, bool(own_fields.get("supplied_as"))
+        context.vocab_size, context.supplied_as = self._vocab_size, own_fields.get("supplied_as")
         with dispensable("the batch of a step"):
             _read_batch(step, finding, context)
         if request_id is None and not step.is_call:
@@ -109,8 +111,8 @@ class Reporter:
         self, step: StepState, site: Site, request_id: str, value: int, tokenizer_size: int
     ) -> None:
         """Record, once for each request, an id that is in the vocabulary but not the tokenizer."""
-        if request_id not in self._told_of_no_text:
-            self._told_of_no_text[request_id] = True
+        if shortened(request_id) not in self._told_of_no_text:
+            self._told_of_no_text[shortened(request_id)] = True
             emit(
                 Event.STEP_OUTPUT,
                 request_id=self.client_id(request_id),
@@ -131,7 +133,7 @@ class Reporter:
 
     def _read_request(self, finding: Finding, context: Context) -> dict[str, Any] | None:
         """Add what the engine knows of the request to `context`, and return its description."""
-        context.client_id, request = context.request_id, None
+        context.client_id, request = context.request_id and shortened(str(context.request_id)), None
         with dispensable("the look-up of a request"):
             if context.request_id is not None:
                 request = self._find_request(context.request_id)
@@ -139,16 +141,21 @@ class Reporter:
             return None
         description: dict[str, Any] = {}
         with dispensable("the prompt of a request"):
-            context.client_id, context.multimodal = request.client_id, bool(request.multimodal)
+            context.client_id = shortened(str(request.client_id))
+            context.multimodal = bool(request.multimodal)
             context.prompt_length = description["prompt_length"] = int(request.prompt_length)
             prompt = description["prompt_token_ids"] = (
                 () if request.prompt is None else request.prompt
             )
             context.in_prompt = finding.value in prompt
+            context.prompt_key = hash(tuple(map(int, prompt)))
         with dispensable("the description of a request"):
             description = {**request.details(), **description}
             parameters = description.get("parameters", {}).items()
             context.parameters = {k: v for k, v in parameters if isinstance(v, int | float | str)}
+            context.constraints = tuple(map(str, description.get("constraints", ())))
+            if lora := description.get("lora"):  # one broken adapter is not a broken server
+                context.prompt_key = zlib.crc32(ascii(lora).encode())
         return description
 
     def _record(
@@ -174,7 +181,7 @@ class Reporter:
             self._write(verdict, step, site, finding, own_fields, Severity.FAULT, call_id=call_id)
             return verdict
 
-        chain = self._chain_of(verdict.request_id, verdict, step)
+        chain = self._chain_of(shortened(verdict.request_id), verdict, step)
         is_first, is_new_row = chain.serial is None, finding.health in BROKEN_LOGITS
         if chain.serial != step.serial:
             chain.serial, chain.number, chain.hops = step.serial, step.number, set()

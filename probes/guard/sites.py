@@ -1,5 +1,6 @@
 """What an adapter tells the guard (where it looks, and whose ids are there), and the answer."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tokensan.tracer.policies import Stake
 from tokensan.tracer.records import Action, Cause, Name
+
+_BLAME = "; the request itself causes this, by its "
 
 
 class Role(IntEnum):
@@ -99,6 +102,8 @@ class Verdict(NamedTuple):
     taints_cache: bool  # the request's KV may not be what its ids say
     replaced_input: bool = False  # the KV from `position` on was computed from a substitute
     id_reuse: int = 0  # how many earlier faulty requests of this process had the same id
+    blames: str = ""  # the caller's own parameters that made the fault, if they did
+    prompt_key: int = 0  # equal for the retries of one call
 
     def describe(self) -> str:
         if self.value is None or 0 <= self.value < self.bound:
@@ -107,4 +112,11 @@ class Verdict(NamedTuple):
             noun = "position" if self.cause is Cause.POSITION_OVERFLOW else "token id"
             what = f"{noun} {self.value} is outside [0, {self.bound})"
         owner = "" if self.client_id is None else f" of request {self.client_id!r}"
-        return f"{what} at {self.site}{owner} (cause {self.cause}, origin {self.origin})"
+        text = f"{what} at {self.site}{owner} (cause {self.cause}, origin {self.origin})"
+        return f"{text}{_BLAME}{self.blames}" if self.blames else text
+
+
+def blamed_parameters(reason: str) -> list[str]:
+    """Return the caller's own parameters that a failed request's `reason` blames, if any."""
+    match = re.search(rf"\){_BLAME}([\w, ]+)\Z", reason)
+    return match[1].split(", ") if match else []

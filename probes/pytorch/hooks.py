@@ -31,6 +31,7 @@ _LATER_EVENTS = (
     Event.CRASH,
     Event.INDEX,
     Event.DECODE,
+    Event.DELETED,
 )
 _RESERVED = frozenset(event.value for event in Event if event not in _LATER_EVENTS)
 _ENDS_THE_REQUEST = (Action.FAILED, Action.RAISED)

@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -116,3 +117,28 @@ def test_another_user_is_refused():
         assert result.exit_code == 1 and "only the user who owns" in result.output
         assert switch.read_switch(switch.switch_path(config)) is Policy.DROP
         os.close(held)
+
+
+@pytest.mark.parametrize("server_command", [wrapped(SERVER), SERVER], ids=["run", "plugin"])
+def test_a_server_follows_a_file_that_is_swapped_as_a_configmap_is(tmp_path, server_command):
+    def publish(content):
+        (tmp_path / "next").write_bytes(content)
+        (tmp_path / "next").replace(tmp_path / "policy")
+        time.sleep(switch.LOOK_SECONDS)
+
+    publish(b"\xef\xbb\xbfTrace\r\n")
+    variables = {"TOKENSAN_POLICY_FILE": tmp_path / "policy", "TOKENSAN_TRACE_DIR": tmp_path / "t"}
+    with running(server_command, tmp_path, **variables) as server:
+        assert step(server) == "trace"
+        publish(b"clamp")
+        assert step(server) == "clamp"
+        assert f"policy clamp, from {tmp_path}" in command("--trace-dir", tmp_path / "t").output
+        assert "write drop there" in command("drop", "--trace-dir", tmp_path / "t").output
+        publish(b"dorp")
+        assert step(server) == "clamp"
+        assert "cannot follow" in server.communicate()[1]
+
+
+def test_with_no_argument_it_shows_the_policy_in_force(this_run):
+    switch.write_switch(this_run, Policy.CLAMP)
+    assert command("--trace-dir", this_run.parent).output.endswith(": policy clamp\n")

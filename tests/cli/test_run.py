@@ -171,7 +171,7 @@ def test_as_pid_1_it_reaps_orphans_and_forwards_sigterm(tmp_path):
     with running([*unshare, *command], tmp_path) as outer:
         assert outer.stdout.readline() == "1\n"
         psutil.Process(outer.pid).children()[0].terminate()
-        assert outer.wait(TIMEOUT) == 128 + signal.SIGTERM
+        assert outer.wait(TIMEOUT) == -signal.SIGTERM
 
 
 def test_an_inherited_descriptor_reaches_the_command(tmp_path):

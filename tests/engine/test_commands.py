@@ -67,7 +67,7 @@ def test_a_wrapped_server_contains_a_defect_when_findings_come_late(model, tmp_p
     with server(model, tmp_path, *flags, policy="drop", TOKENSAN_BACKEND="triton") as running:
         faulty = running.complete(TRIGGER | {"request_id": "7"}, {"traceparent": TRACEPARENT})
         later = running.complete(BYSTANDER | {"max_tokens": 4})
-    assert (faulty.status, later.status, running.process.returncode) == (500, 200, 0)
+    assert (faulty.status, later.status, running.process.returncode) == (400, 200, 0)
     assert "cause all_masked_logits" in faulty.error
     (request,) = stored(tmp_path, "faulty_request")
     assert (request["request_id"], request["traceparent"]) == ("cmpl-7", TRACEPARENT)
@@ -85,7 +85,7 @@ def test_the_demo_shows_the_crash_its_chain_and_its_containment(tmp_path, monkey
     for defect, bad_id in (("recovered-tail", -1), ("async-output", 1000)):
         dead = "no (exit 70) 0 of 2 500, the engine has stopped (IndexError)"
         assert {f"{defect} unguarded {dead}", f"{defect} trace {dead}"} <= table
-        assert f"{defect} drop yes 2 of 2 500, failed alone" in table
+        assert f"{defect} drop yes 2 of 2 400, failed alone" in table
         unguarded, traced, dropped = (tmp_path / defect / name for name in policies[1::2])
         assert {path.name for path in unguarded.iterdir()} == ARTEFACTS
         assert "IndexError: index out of range in self" in (unguarded / "error.txt").read_text()

@@ -29,7 +29,10 @@ class Received(NamedTuple):
 
 
 class Collector(contextlib.ExitStack):
-    """`manner` is "healthy", "down", "slow" or "refusing". `tls` is a certificate and its key."""
+    """`manner` is "healthy", "down", "slow", "refusing", "picky" or "moved".
+
+    `tls` is a certificate and its key.
+    """
 
     def __init__(self, protocol, manner="healthy", tls=None):
         super().__init__()
@@ -62,16 +65,22 @@ class Collector(contextlib.ExitStack):
             self._closing.wait()
         if self.manner == "healthy":
             self._spans += list(_decoded(request))
-        return self.manner == "healthy"
+        return self.manner in ("healthy", "picky")
+
+    def _answer(self):
+        rejected = (
+            {"rejected_spans": 1, "error_message": "too old"} if self.manner == "picky" else {}
+        )
+        return messages.ExportTraceServiceResponse(partial_success=rejected or None)
 
     def _serve_grpc(self, tls):
-        take = self._take
+        take, collector = self._take, self
 
         class Servicer(service.TraceServiceServicer):
             def Export(self, request, context):
                 if not take(request, context.invocation_metadata()):
                     context.abort(grpc.StatusCode.UNAUTHENTICATED, "who are you")
-                return messages.ExportTraceServiceResponse()
+                return collector._answer()
 
         server = grpc.server(ThreadPoolExecutor(2))
         service.add_TraceServiceServicer_to_server(Servicer(), server)
@@ -86,17 +95,26 @@ class Collector(contextlib.ExitStack):
         return port
 
     def _serve_http(self, tls):
-        take = self._take
+        take, collector = self._take, self
 
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 request = messages.ExportTraceServiceRequest.FromString(body)
                 taken = self.path == "/v1/traces" and take(request, self.headers.items())
+                status = 302 if collector.manner == "moved" else 200 if taken else 401
+                self.reply(status, collector._answer().SerializeToString())
+
+            def do_GET(self):
+                self.reply(200, b"")
+
+            def reply(self, status, body):
                 with contextlib.suppress(OSError):
-                    self.send_response(200 if taken else 401)
-                    self.send_header("Content-Length", "0")
+                    self.send_response(status)
+                    self.send_header("Location", "/login")
+                    self.send_header("Content-Length", str(len(body)))
                     self.end_headers()
+                    self.wfile.write(body)
 
             def log_message(self, *arguments):
                 pass

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokensan.exporters.destinations import Destination, ExportError, destinations
+from tokensan.exporters.destinations import Destination, ExportError, destinations, otlp_timeout
 
 ENDPOINT, PROTOCOL = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_PROTOCOL"
 EXPORTER = "OTEL_TRACES_EXPORTER"
@@ -48,3 +48,10 @@ def test_a_bad_value_is_refused_with_the_valid_ones(environ, valid):
 def test_messages_leave_out_the_secrets_of_an_endpoint(url):
     shown = str(Destination("grpc", url))
     assert "host" in shown and "secret" not in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("10000", 10), ("250", 0.25), ("10", 10), ("", None)]
+)
+def test_the_timeout_is_in_milliseconds_unless_it_can_only_be_seconds(text, seconds):
+    assert otlp_timeout({"OTEL_EXPORTER_OTLP_TIMEOUT": text}) == seconds

@@ -22,11 +22,11 @@ AS_PASSED_AROUND = {
     "gzip": gzip.compress(TEXT.encode()),
     "a cut last line": (TEXT + TEXT[:90]).encode(),
     "a log": ("INFO ready\n" + TEXT.replace('{"v"', '(Worker pid=7) {"v"')).encode(),
+    "an oversized line": ("x" * (17 << 20) + "\n" + TEXT).encode(),
     "joined twice": (TEXT * 2).encode(),
 }
 REFUSED = {
     "a newer format": lines([hop("a"), hop("b", v=2)]),
-    "an oversized line": TEXT + "x" * (17 << 20),
     "no trace at all": "hello\n",
 }
 
@@ -143,3 +143,17 @@ def test_a_file_takes_the_oldest_of_each_cause_from_a_flood_and_says_so(tmp_path
     assert "6 incidents" in said and "left out 3 incidents" in said
     requests, said = exported("--limit", "0")
     assert requests == {*"abcde", "rare"} and "left out" not in said
+
+
+@pytest.mark.parametrize(
+    ("protocol", "manner", "reason"),
+    [
+        ("grpc", "picky", "it rejected 1: too old"),
+        ("http/protobuf", "picky", "it rejected 1: too old"),
+        ("http/protobuf", "moved", "it answered 302"),
+    ],
+)
+def test_spans_that_the_collector_did_not_take_are_not_reported_as_sent(protocol, manner, reason):
+    with Collector(protocol, manner) as collector:
+        result = tokensan("export", "plain.jsonl", **collector.variables)
+    assert result.exit_code == 1 and reason in result.stderr

@@ -45,7 +45,7 @@ def test_a_server_under_load_goes_from_clamp_to_drop_and_no_bystander_fails(tmp_
             try:
                 provoke_amid_traffic()
                 assert "switched from clamp to drop" in switch("drop")
-                assert provoke_amid_traffic().status == 500
+                assert provoke_amid_traffic().status == 400
             finally:
                 done.set()
         assert [client.exception() for client in clients] == [None] * CLIENTS

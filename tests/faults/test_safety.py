@@ -7,6 +7,7 @@ import resource
 import shutil
 from types import SimpleNamespace
 
+import openai
 import psutil
 import pytest
 from markdown_it import MarkdownIt
@@ -86,13 +87,23 @@ def test_serving_and_containment_outlive_the_trace_folder(model, tmp_path, misha
     assert server.process.returncode == 0
 
 
-def test_the_breaker_ends_the_run_with_status_70_and_masks_do_not_trip_it(model, tmp_path):
+def test_the_breaker_ends_the_run_with_status_70_and_retries_do_not_trip_it(model, tmp_path):
     exits_0_as_vllm_does = ["sh", "-c", '"$@"; exit 0', "sh"]
     with guarded(model, tmp_path, exits_0_as_vllm_does, TOKENSAN_BREAKER="3") as server:
-        clean = server.complete(BYSTANDER)
-        for body in (*[TRIGGER] * 4, *[NAN_AFTER_ONE_TOKEN] * 2):
-            assert_fails_alone(server, body, clean)
-        assert server.complete(NAN_AFTER_ONE_TOKEN).status == 500
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+            for body, kind in (
+                (TRIGGER, openai.BadRequestError),
+                (NAN_AFTER_ONE_TOKEN, openai.InternalServerError),
+            ):
+                with pytest.raises(kind) as caught:
+                    client.completions.create(model=None, prompt=None, extra_body=body)
+                found = tokensan("explain", tmp_path, "--request", caught.value.body["request_id"])
+                assert "1 incident for request" in found.stdout
+        # The mistake was sent once, and the server's own fault three times.
+        causes = [each["cause"] for each in stored(tmp_path, "request_outcome")]
+        assert causes == ["all_masked_logits"] + ["nan_logits"] * 3
+        for prompt in ("another prompt", "a third"):
+            assert server.complete(NAN_AFTER_ONE_TOKEN | {"prompt": prompt}).status == 500
         assert server.process.wait(TIMEOUT) == 70
     assert [stop["reason"] for stop in stored(tmp_path, "engine_stopped")] == ["breaker"]
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs whatever `make test-jaeger` lacks: Jaeger and promtool into .tools/, Chromium system-wide.
+# Installs whatever `make test-jaeger` lacks: Jaeger and Prometheus into .tools/, Chromium system-wide.
 set -eu
 cd "$(dirname "$0")/../.."
 PATH="$PWD/.tools/jaeger/bin:$PWD/.tools/promtool/usr/bin:$PATH"
@@ -28,11 +28,12 @@ if ! has chromium && ! has chromium-browser && ! has google-chrome; then
 fi
 
 # Unpacked and not installed, since Debian's package would start a Prometheus server.
-if ! has promtool && can_use_apt; then
+if ! has prometheus && can_use_apt; then
     mkdir -p .tools/promtool
     cd .tools/promtool
-    apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus 2>/dev/null ||
-        fail "promtool is missing, and Debian's package could not be downloaded."
-    dpkg-deb --fsys-tarfile ./*.deb | tar -x ./usr/bin/promtool
+    apt-get download -qq prometheus 2>/dev/null ||
+        fail "Prometheus is missing, and Debian's package could not be downloaded."
+    apt-get download -qq promtool 2>/dev/null || true  # older releases have it in the first
+    for package in ./*.deb; do dpkg-deb --extract "$package" .; done
     rm ./*.deb
 fi

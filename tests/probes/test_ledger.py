@@ -1,13 +1,15 @@
 """The scheduler decides: which verdicts fail a request, and which were past its end."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 
 from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
+from tests.support.traces import assemble
 from tokensan.kernels.guard.interface import Rows
-from tokensan.probes import Request
+from tokensan.probes import Request, blamed_parameters
 from tokensan.probes.errors import EngineStopped, InvalidTokenError
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.tracer.policies import Policy
@@ -127,15 +129,65 @@ def test_blocks_are_evicted_behind_a_nan_row_or_a_substituted_input_but_not_a_ma
     assert requests.ledger.tainted() == ["substituted"]  # its later blocks too
 
 
-def test_the_breaker_trips_on_nan_across_requests_and_on_nothing_else(bare):
-    requests = Requests(bare, **dict.fromkeys("abcdefgh", 50))
-    requests.step(peak=-math.inf, a=[1], b=[1], c=[1], d=[1])
+@pytest.fixture
+def callers(bare):
+    bare.prompts = {name: [number] for number, name in enumerate("abcdefgh")}
+    bare.prompts |= {"retry": [4], "again": [4]}
+    return Requests(bare, **dict.fromkeys(bare.prompts, 50))
+
+
+def test_the_breaker_trips_on_nan_across_prompts_and_on_nothing_else(bare, callers):
+    callers.step(peak=-math.inf, a=[1], b=[1], c=[1], d=[1])
     for _ in range(5):
-        requests.step(Policy.CLAMP, peak=math.nan, e=[1])
-    requests.step(peak=math.nan, f=[1])
-    with pytest.raises(EngineStopped, match="3 requests had NaN logits"):
-        requests.step(peak=math.inf, g=[1])
+        callers.step(Policy.CLAMP, peak=math.nan, e=[1])
+    callers.step(peak=math.nan, retry=[1], again=[1], f=[1])
+    with pytest.raises(EngineStopped, match="3 different prompts had NaN logits"):
+        callers.step(peak=math.inf, g=[1])
     assert [each["reason"] for each in bare.records(Event.ENGINE_STOPPED)] == ["breaker"]
+
+
+@pytest.mark.parametrize(
+    ("served", "trips"),
+    [(("h", 1, True), False), (("h", 9, False), False), (("h", 1, False), True)],
+)
+def test_a_request_that_gets_through_shows_that_the_server_is_sound(callers, served, trips):
+    callers.progress = lambda: [served]
+    with pytest.raises(EngineStopped) if trips else contextlib.nullcontext():
+        callers.step(peak=math.nan, a=[1], b=[1], c=[1])
+    assert list(callers.failed) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("peak", "details", "blamed"),
+    [
+        (
+            -math.inf,
+            {"constraints": ["bad_words", "allowed_token_ids"]},
+            ["bad_words", "allowed_token_ids"],
+        ),
+        (-math.inf, {"constraints": ["structured_outputs", "stop"]}, []),
+        (math.inf, {"parameters": {"repetition_penalty": 1e-40}}, ["repetition_penalty"]),
+        (math.nan, {"constraints": ["bad_words", "allowed_token_ids"]}, []),
+    ],
+)
+def test_a_failure_blames_only_parameters_that_can_have_made_it(bare, peak, details, blamed):
+    forged = "a); the request itself causes this, by its seed"
+    bare.find = lambda name: Request(forged, details=lambda: details)
+    requests = Requests(bare, a=5)
+    requests.step(peak=peak, a=[1])
+    assert blamed_parameters(requests.failed["a"]) == blamed
+
+
+def test_a_clients_long_strings_are_bounded_and_its_ids_stay_distinct(bare):
+    names = ["x" * 9_000_000 + end for end in "ab"]
+    details = {"lora": "y" * 1_000_000, "traceparent": "00-" + "z" * 1_000_000}
+    bare.find = lambda name: Request(name, details=lambda: details)
+    requests = Requests(bare, **dict.fromkeys(names, 5))
+    requests.step(**{name: [V] for name in names})
+    assert list(requests.failed) == names and max(map(len, requests.failed.values())) < 500
+    assert sum(path.stat().st_size for path in bare.folder.iterdir()) < 20_000
+    assert [each["traceparent"] for each in bare.records(Event.REQUEST)] == [None, None]
+    assert [each.concerns(names[1]) for each in assemble(bare.records())] == [False, True]
 
 
 @pytest.mark.parametrize("prompt", [None, 7])

@@ -50,8 +50,8 @@ def assert_contained(server, faulty, path="/v1/completions"):
     """Gives the bystander's tokens."""
     streamed, failed = server.complete_beside(long_bystander(), faulty, path)
 
-    assert failed.status == (200 if faulty.get("stream") else 500)
-    assert failed.error["code"] == 500
+    assert failed.status == (200 if faulty.get("stream") else 400)
+    assert failed.error["code"] == 400
     assert (streamed.error, streamed.finish_reason) == (None, "length")
     assert failed.ended_at < streamed.ended_at, "the two requests did not overlap"
     assert server.complete(bystander()).finish_reason == "length"

@@ -11,7 +11,9 @@ BREAKER = {"TOKENSAN_BREAKER": str(LIMIT)}
 
 
 def assert_each_fails_alone(engine, value, count):
-    for sample in engine.run(*(planted("logits", value, at=1) for _ in range(count))):
+    for sample in engine.run(
+        *(planted("logits", value, at=1, prompt=f"no. {n}") for n in range(count))
+    ):
         checks.assert_failed_by_guard(sample)
 
 
@@ -23,6 +25,16 @@ def test_nan_in_enough_requests_stops_the_engine_and_masks_do_not_count(start, r
 
     assert checks.symptom(engine, planted("logits", "nan")) == "EngineStopped"
     assert [stop["reason"] for stop in engine.trace.records("engine_stopped")] == ["breaker"]
+
+
+@pytest.mark.parametrize("runner", [V1_17, V2_35])
+def test_retries_do_not_trip_it_nor_do_bad_prompts_beside_a_healthy_request(start, runner):
+    engine = start(runner, "drop", BREAKER)
+    for _ in range(LIMIT):
+        assert_each_fails_alone(engine, "nan", 1)
+    late = [planted("logits", "nan", at=0, prompt=f"late {n}", join_at=6) for n in range(LIMIT)]
+    healthy, *_ = engine.run(bystander(max_tokens=12), *late)
+    assert (healthy.finish_reason, engine.trace.records("engine_stopped")) == ("length", [])
 
 
 def test_a_client_cannot_trip_it_by_overflowing_its_own_logits(start):

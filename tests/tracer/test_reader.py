@@ -46,6 +46,7 @@ FORMS = {
     "the kubelet's prefix": each_line(lambda line: f"2026-01-01T00:00:00.1Z stderr F {line}"),
     "braces before and text after": each_line(lambda line: f'{{pod}} {{"a": 1}} {line} [x2]'),
     "docker's envelope": each_line(lambda line: json.dumps({"log": f"(pid=7) {line}\n"})),
+    "journald's bytes": each_line(lambda line: json.dumps({"MESSAGE": [27, *line.encode()]})),
     "a parsed envelope": each_line(lambda line: json.dumps({"jsonPayload": json.loads(line)})),
     "sorted keys": each_line(lambda line: json.dumps(json.loads(line), sort_keys=True)),
     "jq": each_line(lambda line: json.dumps(json.loads(line), indent=2)),
@@ -79,13 +80,15 @@ def test_every_form_gives_the_same_records_and_skips_nothing(read, form):
 def test_a_cut_last_line_is_counted_and_located(read, length):
     records, notes = read(TEXT + json.dumps(hop())[:length])
     assert records == RECORDS
-    assert "skipped 1 cut or damaged line" in notes and f"trace:{len(LINES) + 1})" in notes
+    assert (
+        "skipped 1 cut, damaged or oversized line" in notes and f"trace:{len(LINES) + 1})" in notes
+    )
 
 
 def test_a_record_that_follows_a_cut_one_on_its_line_is_kept(read):
     records, notes = read(json.dumps(hop())[:150] + TEXT)
     assert records == RECORDS
-    assert "1 cut or damaged line" in notes
+    assert "1 cut, damaged or oversized line" in notes
 
 
 def test_a_cut_gzip_file_is_read_up_to_the_cut(read):
@@ -125,16 +128,18 @@ def test_a_newer_format_is_refused_with_its_place(read):
         read(jsonl([hop(), hop(v=2)]))
 
 
-def test_an_oversized_line_is_refused_with_its_place(read):
-    with pytest.raises(TraceError, match=r"trace:1: the line is longer than 16 MiB"):
-        read("x" * (MAX_LINE_LENGTH + 1))
+def test_an_oversized_line_is_skipped_and_located(read):
+    records, notes = read("x" * (2 * MAX_LINE_LENGTH + 5) + f"\n{TEXT}")
+    assert (
+        records == RECORDS and "1 cut, damaged or oversized line" in notes and "trace:1)" in notes
+    )
 
 
 @pytest.mark.parametrize("depth", [200, 990, 100_000])
 def test_deep_nesting_is_a_damaged_line(read, depth):
     deep = json.dumps(hop())[:-1] + f', "x": {"[" * depth}{"]" * depth}}}\n'
     records, notes = read(deep + TEXT)
-    assert records == RECORDS and "1 cut or damaged line" in notes
+    assert records == RECORDS and "1 cut, damaged or oversized line" in notes
 
 
 def test_a_zip_file_is_refused_by_name(read):
@@ -192,7 +197,7 @@ def test_nulls_that_a_log_store_dropped_come_back(read):
 
 def test_an_integer_too_long_for_python_is_a_damaged_line(read):
     records, notes = read(json.dumps(hop())[:-1] + f', "x": {"9" * 5000}}}\n' + TEXT)
-    assert records == RECORDS and "1 cut or damaged line" in notes
+    assert records == RECORDS and "1 cut, damaged or oversized line" in notes
 
 
 def test_envelopes_without_end_are_one_line_with_no_record(read, request):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokensan.tracer.read.lines import parse_line
-from tokensan.tracer.records import TRACE_FILE_NAME, Record
+from tokensan.tracer.records import DELETED_FILE_NAME, TRACE_FILE_NAME, Record
 from tokensan.tracer.write.trace_file import KEPT_FILE_NAME, ROTATED_PATTERN, STEM
 
 _BYTES_PER_POLL = 4 << 20
@@ -70,6 +70,8 @@ class Follower:
         paths = self._paths()
         for path in paths:
             # After the first look, file 000000 gains only lines that were read before.
+            if path.name == DELETED_FILE_NAME:
+                continue
             if path.name == KEPT_FILE_NAME and path.parent in self._folders_seen:
                 continue
             with contextlib.suppress(OSError):
@@ -101,5 +103,5 @@ class Follower:
 def parse_or_skip(line: bytes) -> Record | None:
     try:
         return parse_line(line)
-    except ValueError:  # a newer format, or an oversized line
+    except ValueError:  # a newer format
         return None

@@ -1,8 +1,9 @@
 """What a trace says about its runs, as opposed to their requests."""
 
 import bisect
+import math
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Stop(NamedTuple):
 class Run:
     versions: dict[str, object] = field(default_factory=dict)
     model: str | None = None
+    hosts: set[str] = field(default_factory=set)
+    adapters: set[str] = field(default_factory=set)  # those that attached
     stops: list[Stop] = field(default_factory=list)  # oldest first
 
 
@@ -33,6 +36,9 @@ class History:
         self.runs: dict[str | None, Run] = {}
         self.started = 0  # runs whose start is in the trace, as it is not in a log
         self.probes: dict[bytes, Record] = {}  # one for all ranks and runs that say the same
+        self.probe_hosts: defaultdict[bytes, set[str]] = defaultdict(set)  # by the key in `probes`
+        self.window = (-math.inf, math.inf)
+        self.deleted: list[Record] = []  # what rotation removed, for each folder
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
         # What a flood left unwritten:
@@ -46,6 +52,8 @@ class History:
             self._add_repeats(record)
         elif event == Event.PROBE_ERROR:
             self.probe_errors[record.get("probe"), record.get("error")] += 1
+        elif event == Event.DELETED:
+            self.deleted.append(record)
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:
@@ -59,8 +67,16 @@ class History:
             run.versions.update(record.get("versions") or {})
             run.model = record.get("model") or run.model
             self.started += event == Event.RUN_START
+            run.hosts.update(filter(None, [record.get("host")]))
             if event == Event.PROBES and len(self.probes) < _REMEMBERED:
-                self.probes.setdefault(codec.encode([*map(record.get, _WHAT_PROBES_SAY)]), record)
+                key = codec.encode([*map(record.get, _WHAT_PROBES_SAY)])
+                self.probes.setdefault(key, record)
+                self.probe_hosts[key].update(filter(None, [record.get("host")]))
+                run.adapters.update([str(record.get("adapter"))] * bool(record.get("attached")))
+
+    @property
+    def has_failed_probes(self) -> bool:
+        return bool(self.probe_errors) or any(each.get("missing") for each in self.probes.values())
 
     def stop_after(self, run_id: str | None, time: float) -> Stop | None:
         """Return the first time that the run lost an engine, from `time` on."""

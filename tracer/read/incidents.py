@@ -1,10 +1,12 @@
 """Joins records into incidents: all that happened to one request, or to one call."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from tokensan.tracer.read.history import History, Stop
+from tokensan.tracer.read.request_ids import is_known_as
 from tokensan.tracer.read.schema import seconds
 from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
@@ -19,6 +21,7 @@ from tokensan.tracer.records import (
 
 _CALL_SECONDS = 5.0  # a stop any later has nothing to do with a call
 _BY_A_STOP = (Outcome.RAISED, Outcome.ENGINE_STOPPED)
+_PASSING = (Event.REPEATS, Event.PROBE_ERROR, Event.POLICY_SWITCH)  # the rest holds for a run
 _UNREPAIRED = (Action.OBSERVED, Action.RAISED)
 # With no outcome record, the gravest action decides.
 _OUTCOME_OF_ACTION = {
@@ -53,6 +56,7 @@ class Incident:
         self.request_id: str | None = next(names, self.first["engine_request_id"])  # or a call
         self.outcome: str = (ending and ending.get("outcome")) or _outcome_of(hops)
         self.is_notice = of_notices or self.outcome == Outcome.PAST_END
+        self.time = seconds(self.first["time"])
         self.stop: Stop | None = None  # if the engine stopped while this was open
         self.resumed = False  # an IncidentTracker gave out an earlier part of this incident
 
@@ -62,9 +66,12 @@ class Incident:
 
     def concerns(self, name: str) -> bool:
         """Return whether `name` is this request's id, or that of a request in this crash."""
-        if self.origin == Event.CRASH:
-            return name in (self.first.get("request_ids") or ())
-        return name in (self.request_id, self.first["engine_request_id"])
+        recorded = (
+            (self.first.get("request_ids") or ())
+            if self.origin == Event.CRASH
+            else (self.request_id, self.first["engine_request_id"])
+        )
+        return any(is_known_as(each, name) for each in recorded if isinstance(each, str))
 
     def look_for_a_stop(self, history: History) -> None:
         """End the incident by the next stop of its engine, if nothing else ended it."""
@@ -121,23 +128,29 @@ def _outcome_of(hops: list[Record]) -> str:
 class Trace:
     """A stored trace. Iterating gives its incidents and notices, oldest first."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        """Take records in any order."""
+    def __init__(
+        self, records: Iterable[Record], since: float = -math.inf, until: float = math.inf
+    ) -> None:
+        """Take records in any order. Only what happened from `since` to `until` is given out."""
+        self._since, self._until = since, until
         self.history = History()
+        self.history.window = (since, until)
         self.run_records: list[Record] = []
         self._by_owner: dict[Hashable, list[Record]] = {}
         timed, time, alone = [], 0.0, itertools.count()
         for record in records:
             time = seconds(record["time"]) or time  # with no time, a record keeps its place
             timed.append((time, record))
-            if record["event"] in ABOUT_THE_RUN:
-                self.history.add(record)
-        for _, record in sorted(timed, key=lambda pair: pair[0]):
+        for time, record in sorted(timed, key=lambda pair: pair[0]):
             if record["event"] in ABOUT_THE_RUN:
                 self.run_records.append(record)
+                if since <= time <= until or record["event"] not in _PASSING:
+                    self.history.add(record)
             else:
                 self._by_owner.setdefault(owner_of(record) or next(alone), []).append(record)
 
     def __iter__(self) -> Iterator[Incident]:
         for records in self._by_owner.values():
-            yield from incidents_of(records, self.history)
+            for incident in incidents_of(records, self.history):
+                if incident.time is None or self._since <= incident.time <= self._until:
+                    yield incident

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, TextIO
 
 from tokensan.tracer import codec
-from tokensan.tracer.read.schema import TraceError, conform, is_record, is_shallow
+from tokensan.tracer.read.schema import conform, is_record, is_shallow
 from tokensan.tracer.records import Record
 
 MAX_LINE_LENGTH = 16 << 20  # room for a recorded prompt of two million tokens
 _MAX_FALSE_STARTS = 32  # in one line, which keeps the search linear
 _OBJECT_START = re.compile(r'\{\s*"')
-_PART_OF_A_RECORD = re.compile(r'\{\s*"v"|"(engine_request_id|run_id)\\?"\s*:|^\s*\{"?v?$')
+_PART_OF_A_RECORD = re.compile(r'\{\s*"v"|"(engine_request_id|run_id)\\*"+\s*:|^\s*\{"?v?$')
 # Where Docker, journald and log shippers put the line that they wrap.
 _ENVELOPE_FIELDS = ("log", "message", "MESSAGE", "msg", "textPayload", "jsonPayload", "line")
 _MAX_ENVELOPES = 8  # one inside another
@@ -24,7 +24,7 @@ Found = tuple[list[Record], bool]  # the records, and whether there are also the
 def parse_line(line: bytes | str) -> Record | None:
     """Return the record in a line of a trace or log, if there is one.
 
-    Raises TraceError for a newer format version or an oversized line.
+    Raises TraceError for a newer format version.
     """
     records, _ = search(line if isinstance(line, str) else line.decode(errors="replace"), Counter())
     return records[0] if records else None
@@ -36,6 +36,9 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
     start = size = 0
     indent = ""
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            while (rest := file.readline(MAX_LINE_LENGTH)) and not rest.endswith("\n"):
+                pass  # one line counts once, however long it is
         if block:
             closes = line.startswith(indent + "}")
             inside = line.startswith((indent + " ", indent + "\t")) and size <= MAX_LINE_LENGTH
@@ -59,10 +62,7 @@ def numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 def search(line: str, mistyped: Counter[str], room: int = _MAX_ENVELOPES) -> Found:
     """Find a line's records, and count the fields that had to be nulled. Raises TraceError."""
     if len(line) > MAX_LINE_LENGTH:
-        raise TraceError(
-            f"the line is longer than {MAX_LINE_LENGTH >> 20} MiB, the limit for one record; "
-            "remove it, or check that this is a trace"
-        )
+        return [], True
     start = line.find("{")
     if start < 0:
         return [], '"' in line and bool(_PART_OF_A_RECORD.search(line))
@@ -111,6 +111,8 @@ def _unwrap(value: Any, mistyped: Counter[str], room: int) -> Found:
             mistyped.update(names)
         return [value], False
     for inner in map(value.get, _ENVELOPE_FIELDS if room else ()):
+        if isinstance(inner, list) and all(type(each) is int and 0 <= each < 256 for each in inner):
+            inner = bytes(inner).decode(errors="replace")  # journald's form for text with colours
         if isinstance(inner, dict):
             return _unwrap(inner, mistyped, room - 1)
         if isinstance(inner, str) and "{" in inner:

@@ -1,6 +1,7 @@
 """Reads records from traces and logs as people pass them around, and counts what it skips."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,10 @@ from tokensan.tracer.text import counted, printable
 # Log shippers add and reorder fields, so these, and not the text, tell two records apart.
 _IDENTITY = """run_id host pid rank adapter engine_request_id request_id call_id time step position
     event value cause action site outcome""".split()  # noqa: SIM905
+_PROBE_WARNING = re.compile(
+    r"tokensan: warning: .{0,300}?"
+    r"(was skipped|is missing|could not attach|is not guarded|nothing was guarded)"
+)
 
 
 @dataclass
@@ -24,17 +29,22 @@ class Tally:
     duplicates: int = 0
     other_lines: int = 0
     own_messages: int = 0  # those of the other lines that tokensan printed
+    probe_warnings: int = 0  # those of them that say a probe failed
     other_files: int = 0
     damaged_lines: int = 0
     first_damaged: str | None = None
     mistyped: Counter[str] = field(default_factory=Counter)
     cut_files: list[str] = field(default_factory=list)
 
+    @property
+    def is_incomplete(self) -> bool:
+        return bool(self.damaged_lines or self.cut_files)
+
     def notes(self) -> list[str]:
         """Return a sentence for each kind of thing that was left out, safe to print."""
         notes = [f"{name} is cut off or corrupt; read up to the damage" for name in self.cut_files]
         if self.damaged_lines:
-            lines = counted(self.damaged_lines, "cut or damaged line")
+            lines = counted(self.damaged_lines, "cut, damaged or oversized line")
             notes.append(f"skipped {lines} (first at {self.first_damaged})")
         if self.other_lines:
             notes.append(f"skipped {counted(self.other_lines, 'line')} with no trace record")
@@ -100,6 +110,7 @@ def _read_file(path: str, tally: Tally) -> Iterator[Record]:
         elif not records and line.strip("\ufeff\0\x1a[], \t\n"):
             tally.other_lines += 1
             tally.own_messages += "tokensan: " in line
+            tally.probe_warnings += bool(_PROBE_WARNING.search(line))
 
 
 def _lines(path: str, tally: Tally) -> Iterator[tuple[int, str]]:

@@ -4,12 +4,11 @@ import re
 from typing import NamedTuple
 
 from tokensan.tracer import codec
+from tokensan.tracer.causes import masks_at
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import OF_LOGITS, Cause, Event, Record
 from tokensan.tracer.text import printable
 
-# Settings that only end a request. It is min_tokens, named with its value, that masks stop ids.
-_NOT_MASKS = ("stop", "stop_token_ids", "min_tokens")
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
 _MAX_NAMES = 12
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -67,12 +66,11 @@ class Facts:
     @property
     def masks(self) -> list[str]:
         """The request's settings that can rule tokens out."""
-        names = [name for name in self.constraints if name not in _NOT_MASKS][:_MAX_NAMES]
-        min_tokens, position = self.number("min_tokens"), self.witness.get("position")
-        # min_tokens masks the tokens that would end the request, and only until it is reached.
-        if min_tokens and (position is None or position < min_tokens):
-            names.append(f"min_tokens={printable(min_tokens)}")
-        return names
+        names = masks_at(
+            self.constraints[:_MAX_NAMES], self.parameters, self.witness.get("position")
+        )
+        least = f"min_tokens={printable(self.number('min_tokens'))}"
+        return [least if name == "min_tokens" else name for name in names]
 
     @property
     def sampled_row(self) -> list[object]:

@@ -1,24 +1,32 @@
-"""A summary of a whole trace: its first incidents, and counts by cause and site."""
+"""A summary of a whole trace: counts by cause, site and mistake, with an example of each."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from tokensan.tracer.causes import extreme_parameters
 from tokensan.tracer.read.history import History
 from tokensan.tracer.read.incidents import Incident, Trace
+from tokensan.tracer.read.schema import seconds
+from tokensan.tracer.records import Cause
+from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.narrative import describe_stop
+from tokensan.tracer.report.timeline import Timeline, clock
 from tokensan.tracer.text import counted, printable
 
 _MAX_GROUPS = 100  # causes and sites are open-ended: the hook API adds to both
 _MAX_LINES = 20  # of one kind, about the runs
-_OTHER = ("(other)", "(other)")
+_MAX_HOSTS = 8
+_NO_ENGINE = {"torch", "transformers"}
+_OTHER = ("(other)", "(other)", "")
 
 
 @dataclass
 class Group:
     cause: str
     site: str
-    example: Incident | None = None  # the oldest
+    mistake: str  # what tells apart incidents that need different fixes
+    example: Incident | None = None  # the newest
     count: int = 0
     repeats: int = 0  # records that a flood left counted and unwritten
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -29,21 +37,21 @@ class Groups:
         self.count = 0
         self._limit = limit
         self._oldest: list[Incident] = []
-        self._groups: dict[tuple[str, str], Group] = {}
+        self._groups: dict[tuple[str, str, str], Group] = {}
 
     def add(self, incident: Incident) -> Group:
         self.count += 1
         if self.count <= self._limit:
             self._oldest.append(incident)
-        group = self.group(incident.cause, incident.origin or "(not recorded)")
-        group.example = group.example or incident
+        group = self.group(incident.cause, incident.origin or "(not recorded)", _mistake(incident))
+        group.example = incident
         group.count += 1
         known = incident.outcome in group.outcomes or len(group.outcomes) < _MAX_LINES
         group.outcomes[incident.outcome if known else "(other)"] += 1
         return group
 
-    def group(self, cause: str, site: str) -> Group:
-        key = (cause, site)
+    def group(self, cause: str, site: str, mistake: str = "") -> Group:
+        key = (cause, site, mistake)
         if key not in self._groups:
             key = key if len(self._groups) < _MAX_GROUPS else _OTHER
             self._groups.setdefault(key, Group(*key))
@@ -53,10 +61,11 @@ class Groups:
         return sorted(self._groups.values(), key=lambda group: (-group.count, -group.repeats))
 
     def examples(self) -> list[Incident]:
-        """Return all the incidents if they are few, or else the oldest of each large group."""
+        """Return all the incidents if they are few, or else the newest of the latest groups."""
         if self.count <= self._limit:
             return self._oldest
-        return [group.example for group in self.largest_first()[: self._limit] if group.example]
+        newest = [group.example for group in self._groups.values() if group.example]
+        return sorted(newest, key=lambda incident: -(incident.time or 0))[: self._limit]
 
     def table(self) -> list[str]:
         groups = self.largest_first()
@@ -65,7 +74,14 @@ class Groups:
             outcomes = [f"{n:,} {printable(name)}" for name, n in group.outcomes.most_common()]
             outcomes += [f"{counted(group.repeats, 'repeat')} counted"] * (group.repeats > 0)
             count = f"{group.count:,}" if group.count else "-"
-            rows.append((count, printable(group.cause), printable(group.site), ", ".join(outcomes)))
+            rows.append(
+                (
+                    count,
+                    printable(group.cause),
+                    printable(group.site),
+                    ", ".join(outcomes) + (f"  ({group.mistake})" if group.mistake else ""),
+                )
+            )
         counts, causes, sites = (max(len(row[column]) for row in rows) for column in range(3))
         return [f"{a:>{counts}}  {b:{causes}}  {c:{sites}}  {d}" for a, b, c, d in rows]
 
@@ -84,9 +100,12 @@ class Overview:
         self.history = history or (incidents.history if isinstance(incidents, Trace) else History())
         self.request = request
         self.faults, self.notices = Groups(limit), Groups(limit)
+        self.timeline = Timeline()
         for incident in incidents:
             if request is None or incident.concerns(request):
                 (self.notices if incident.is_notice else self.faults).add(incident)
+                if not incident.is_notice:
+                    self.timeline.add(incident)
         self.repeats = 0  # they name no request
         if request is None:
             self.repeats = self.history.repeated_faults.total()
@@ -111,7 +130,13 @@ class Overview:
     def about_the_runs(self) -> list[str]:
         """Return lines on what was guarded, and on what happened to the guard."""
         history = self.history
-        stops = Counter(describe_stop(stop) for run in history.runs.values() for stop in run.stops)
+        since, until = history.window
+        stops = Counter(
+            describe_stop(stop)
+            for run in history.runs.values()
+            for stop in run.stops
+            if since <= stop.time <= until
+        )
         errors = [
             f"warning: {printable(probe or 'a probe')} raised {printable(error or 'an error')} "
             f"{counted(count, 'time')}, so ids may have passed unchecked"
@@ -121,14 +146,34 @@ class Overview:
             f"the policy was switched from {printable(old)} to {printable(new)}"
             for old, new in history.switches
         ]
-        kinds = (self._coverage(), switches, errors, stops)
+        kinds = (self._coverage(), self._bare_hosts(), switches, errors, stops, self.deletions())
         return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]
+
+    def deletions(self) -> Iterator[str]:
+        for record in self.history.deleted:
+            until = seconds(record["time"]) or 0
+            if until >= self.history.window[0]:
+                yield (
+                    f"warning: rotation on {printable(record['host'])} deleted about "
+                    f"{counted(record.get('incidents') or 0, 'more incident')} "
+                    f"({counted(record.get('count') or 0, 'record')}), up to {clock(until)}; "
+                    "TOKENSAN_TRACE_MAX_MB sets the cap"
+                )
+
+    def _bare_hosts(self) -> Iterator[str]:
+        """Name the hosts of a fleet whose latest run has none of the adapters that others have."""
+        latest = {host: run for run in self.history.runs.values() for host in run.hosts}
+        bare = {host for host, run in latest.items() if not run.adapters - _NO_ENGINE}
+        if bare and len(bare) < len(latest):
+            yield f"warning: no engine's probes attached on {_listed(bare)}, unlike the other hosts"
 
     def _coverage(self) -> Iterator[str]:
         guarded = False
         records = self.history.probes.values()
         adapted = {record.get("run_id") for record in records if record.get("adapter") != "torch"}
-        for record in records:
+        is_a_fleet = len({host for run in self.history.runs.values() for host in run.hosts}) > 1
+        for key, record in self.history.probes.items():
+            on = f" on {_listed(self.history.probe_hosts[key])}" if is_a_fleet else ""
             what = printable(record.get("adapter") or "a program")
             what += f" ({printable(record['model'])})" if record.get("model") else ""
             if attached := record.get("attached"):
@@ -138,11 +183,11 @@ class Overview:
                     printable(record.get("policy") or "unknown"),
                 )
                 if record.get("mode") == "observe":
-                    yield f"warning: only observed {what} with {probes}: nothing was repaired there"
+                    yield f"warning: only observed {what}{on} with {probes}: nothing was repaired"
                 elif record.get("adapter") != "torch" or record.get("run_id") not in adapted:
                     yield f"guarded {what} with {probes}, policy {policy}"
             for name, reason in (record.get("missing") or {}).items():
-                yield f"warning: probe {printable(name)} was missing: {printable(reason)}"
+                yield f"warning: probe {printable(name)} was missing{on}: {printable(reason)}"
             for sentence in record.get("unguarded") or ():
                 yield f"warning: {printable(sentence, 400)}"
         if guarded or self.has_faults or self.notices.count or self.request is not None:
@@ -155,3 +200,20 @@ class Overview:
 
 def _few(lines: list[str]) -> list[str]:
     return lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], "(and more of these)"]
+
+
+def _listed(hosts: set[str]) -> str:
+    more = f" and {len(hosts) - _MAX_HOSTS} more" if len(hosts) > _MAX_HOSTS else ""
+    return ", ".join(map(printable, sorted(hosts)[:_MAX_HOSTS])) + more
+
+
+def _mistake(incident: Incident) -> str:
+    facts = Facts(incident)
+    if incident.cause == Cause.ALL_MASKED_LOGITS:
+        names = [name.partition("=")[0] for name in facts.masks]
+    elif incident.cause == Cause.PARAMETER_OVERFLOW:
+        names = extreme_parameters(facts.parameters)
+    else:
+        names = [facts.text("supplied_as"), facts.module or ""]
+        names.append((incident.detail("nan_origin") or {}).get("module") or "")
+    return printable(", ".join(filter(None, map(str, [*names, facts.text("logits_processor")]))))

@@ -34,7 +34,8 @@ def render_text(
 def render_overview(overview: Overview, *, color: bool = False) -> str:
     faults, notices = overview.faults, overview.notices
     shown = faults.examples()
-    blocks = [render_incident(incident, color=color) for incident in shown]
+    blocks = ["\n".join(overview.timeline.lines())] if faults.count > 1 else []
+    blocks += [render_incident(incident, color=color) for incident in shown]
     grouped = faults.count > len(shown)
     if faults.count > 1 or overview.repeats:
         blocks.append("\n".join(faults.table()))
@@ -53,7 +54,7 @@ def render_overview(overview: Overview, *, color: bool = False) -> str:
     ]
     hint = "; `tokensan explain --request ID` shows any one, --json all" if grouped else ""
     closing.append(_paint(overview.totals(), _BOLD, color) + hint)
-    return "\n\n".join([*blocks, "\n".join(closing)])
+    return "\n\n".join([*filter(None, blocks), "\n".join(closing)])
 
 
 def render_incident(incident: Incident, *, color: bool = False, to_share: bool = False) -> str:

@@ -8,12 +8,16 @@ from types import FrameType
 
 from structlog.processors import JSONRenderer, TimeStamper
 
-from tokensan.tracer.records import IDS_FIELD, Record, is_hop
+from tokensan.tracer.records import IDS_FIELD, TRACEPARENT, Record, is_hop
+from tokensan.tracer.text import MAX_ID_LENGTH, shortened
 
 _STACK_DEPTH = 8
 _OWN_MODULES = ("tokensan.tracer.", "tokensan.probes.", "tokensan.kernels.", "structlog.")
 _WITH_IDS = {"value", "min", "max", "input_ids", "sampled_token_ids_head", *IDS_FIELD.values()}
 _WITH_TEXT = {"prompt_token_ids", "constraint_values"}
+_MAX_TEXT = 2048
+_LIMITS = dict.fromkeys(("request_id", "engine_request_id", "request_ids"), MAX_ID_LENGTH)
+_LIMITS["constraint_values"] = 1 << 16  # a replay needs a whole schema
 
 add_time = TimeStamper("%Y-%m-%dT%H:%M:%S.%f+00:00", utc=True, key="time")
 _render = JSONRenderer()
@@ -41,6 +45,24 @@ def hide_valid_ids(logger: object, method: str, record: Record) -> Record:
 def keep_valid_ids(logger: object, method: str, record: Record) -> Record:
     record.pop("text_bound", None)
     return record
+
+
+def bound_strings(logger: object, method: str, record: Record) -> Record:
+    """Shorten every long string, since clients choose many, and drop an invalid `traceparent`."""
+    if (
+        not TRACEPARENT.fullmatch(str(record.get("traceparent")).strip())
+        and "traceparent" in record
+    ):
+        record["traceparent"] = None
+    return {name: _bounded(value, _LIMITS.get(name, _MAX_TEXT)) for name, value in record.items()}
+
+
+def _bounded(value: object, limit: int) -> object:
+    if isinstance(value, dict):
+        return {shortened(key, limit): _bounded(item, limit) for key, item in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_bounded(item, limit) for item in value]
+    return shortened(value, limit) if isinstance(value, str) else value
 
 
 def add_stack(logger: object, method: str, record: Record) -> Record:

@@ -52,7 +52,7 @@ def record_run_start(program: str) -> None:
     versions = {}
     with contextlib.suppress(metadata.PackageNotFoundError):
         versions["tokensan"] = metadata.version("tokensan")
-    emit(Event.RUN_START, versions=versions, program=os.path.basename(program))
+    emit(Event.RUN_START, versions=versions, program=os.path.basename(program) or None)
 
 
 def join_unsupervised_run() -> Callable[[], None]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
-from tokensan.tracer.settings import Settings, settings
+from tokensan.tracer.settings import POLICY, Settings, read_policy_file, settings
 from tokensan.tracer.write import trace_file, writer
 
 LOOK_SECONDS = 0.5
@@ -53,20 +53,35 @@ def look_again() -> None:
 
 
 def _look(view: _View) -> None:
+    followed = view.config.policy_file
+    policy = _from_switch(view) if followed is None else _from_file(followed, view.policy)
+    if policy is not view.policy:
+        previous, view.policy = view.policy, policy
+        writer.set_policy(policy)
+        writer.emit(Event.POLICY_SWITCH, policy=policy, previous=previous)
+
+
+def _from_file(path: Path, in_force: Policy) -> Policy:
+    try:
+        return read_policy_file(path)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or f"it is not {POLICY.expected}"
+        writer.warn_once((path, why), f"warning: cannot follow {path} ({why}); {in_force} stays")
+        return in_force
+
+
+def _from_switch(view: _View) -> Policy:
     path = switch_path(view.config)
     try:
         policy = read_switch(path)
         if policy is view.policy or not is_running(path):
-            return
-        trusted = _is_trusted(path)
+            return view.policy
+        if _is_trusted(path):
+            return policy
     except (OSError, ValueError):
-        return
-    if not trusted:
-        writer.warn_once(path, f"warning: ignoring {path}, which another user could have written")
-        return
-    previous, view.policy = view.policy, policy
-    writer.set_policy(policy)
-    writer.emit(Event.POLICY_SWITCH, policy=policy, previous=previous)
+        return view.policy
+    writer.warn_once(path, f"warning: ignoring {path}, which another user could have written")
+    return view.policy
 
 
 def _is_trusted(path: Path) -> bool:
@@ -89,7 +104,9 @@ def hold_switch(config: Settings) -> int:
     descriptor = os.open(switch_path(config), os.O_RDWR | os.O_CREAT | _SAFELY, 0o600)
     try:
         if _lock_alone(descriptor):  # the run's first process: whatever the file says is stale
+            os.ftruncate(descriptor, 0)
             _write(descriptor, config.policy)
+            os.pwrite(descriptor, os.fsencode(config.policy_file or ""), _WIDTH)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     except OSError:
         os.close(descriptor)
@@ -130,6 +147,13 @@ def read_switch(path: Path) -> Policy:
         return Policy(os.read(descriptor, _WIDTH).decode().strip())
     finally:
         os.close(descriptor)
+
+
+def followed_file(path: Path) -> Path | None:
+    """Return the file that a switch's run follows in its place, if there is one."""
+    with open(os.open(path, os.O_RDONLY | _SAFELY), "rb") as file:
+        name = file.read()[_WIDTH:]
+    return Path(os.fsdecode(name)) if name else None
 
 
 def write_switch(path: Path, policy: Policy) -> None:

@@ -8,18 +8,31 @@ A quarter of the cap each goes to the live file, to the two newest rotated files
 import contextlib
 import errno
 import fcntl
+import json
 import os
+import re
 import stat
 import tempfile
 import time
+from datetime import datetime, timezone
 from pathlib import Path
 
-from tokensan.tracer.records import TRACE_FILE_NAME
+from tokensan.tracer.records import (
+    COMMON_FIELDS,
+    DELETED_FILE_NAME,
+    FORMAT_VERSION,
+    TRACE_FILE_NAME,
+    Event,
+    Record,
+    Severity,
+)
 
 STEM = TRACE_FILE_NAME.removesuffix(".jsonl")
 KEPT_FILE_NAME = f"{STEM}.000000.jsonl"
 ROTATED_PATTERN = f"{STEM}.{'[0-9]' * 6}.jsonl"
 _KEPT_LINE_END = b'"kept": true}\n'
+# A request's incident has one outcome, and a call's has one hop.
+_ENDS_AN_INCIDENT = re.compile(rb'"request_outcome", "severity": "fault"|, "call_id": "')
 _ROTATED_FILES = 2
 _LOCK_PATIENCE = 0.05
 
@@ -111,6 +124,8 @@ def _rotate(folder: Path, share: int) -> None:
     for path in rotated[: 1 - _ROTATED_FILES]:
         with contextlib.suppress(OSError):
             _save_kept_lines(path, share)
+        with contextlib.suppress(OSError):
+            _count_deleted_lines(path)
         path.unlink(missing_ok=True)
     (folder / TRACE_FILE_NAME).rename(folder / f"{STEM}.{number:06}.jsonl")
 
@@ -126,3 +141,21 @@ def _save_kept_lines(path: Path, share: int) -> None:
         _write(descriptor, kept[: kept.rfind(b"\n", 0, room) + 1])
     finally:
         os.close(descriptor)
+
+
+def _count_deleted_lines(path: Path) -> None:
+    """Add a file's records to the folder's one record of what is gone, for `explain` to tell."""
+    tally = path.with_name(DELETED_FILE_NAME)
+    record: Record = dict.fromkeys(COMMON_FIELDS) | {"count": 0, "incidents": 0}
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        record |= json.loads(tally.read_bytes())
+    with path.open("rb") as lines:
+        for line in (line for line in lines if not line.endswith(_KEPT_LINE_END)):
+            record["count"] += 1
+            record["incidents"] += bool(_ENDS_AN_INCIDENT.search(line))
+    until = datetime.fromtimestamp(path.stat().st_mtime, timezone.utc).isoformat()
+    record.update(v=FORMAT_VERSION, event=Event.DELETED, severity=Severity.NOTICE, time=until)
+    draft = tally.with_name(f".{tally.name}")
+    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(json.dumps(record | {"host": os.uname().nodename}) + "\n")
+    draft.replace(tally)

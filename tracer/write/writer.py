@@ -1,6 +1,6 @@
 """Writes this process's records. It runs inside a server, so nothing here raises or waits long.
 
-A record passes a chain of structlog processors: context, time, redaction, stack and flood limit.
+A record passes structlog's processors: context, time, redaction, bounds, stack, flood limit.
 """
 
 import atexit
@@ -40,6 +40,7 @@ class _Writer:
             self._add_context,
             processors.add_time,
             processors.keep_valid_ids if config.record_ids else processors.hide_valid_ids,
+            processors.bound_strings,
             processors.add_stack,
             self._limit,
         ]
@@ -54,7 +55,7 @@ class _Writer:
         with self._lock:
             self._store(record, line.encode())
         if admission.echo:
-            _print(line)
+            to_stderr(line)
         return record
 
     def _add_context(self, logger: object, method: str, fields: Record) -> Record:
@@ -156,7 +157,7 @@ def set_policy(policy: Policy) -> None:
 def say(message: str) -> None:
     """Prints `tokensan: message` on stderr, with no control character left in it."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
-    _print(f"tokensan: {text}\n")
+    to_stderr(f"tokensan: {text}\n")
 
 
 def warn_once(key: object, message: str) -> None:
@@ -210,7 +211,7 @@ def _announce(record: Record) -> None:
         warn_once(warning, warning)
 
 
-def _print(text: str) -> None:
+def to_stderr(text: str) -> None:
     with contextlib.suppress(Exception):  # stderr may be closed, or None
         sys.stderr.write(text)
         sys.stderr.flush()

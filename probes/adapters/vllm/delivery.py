@@ -1,6 +1,7 @@
 """Does to vLLM's scheduler what the ledger asks, around one call of `update_from_output`."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ NEEDED_TO_EVICT = ("KVCacheManager.get_block_ids", "KVCacheManager.evict_blocks"
 
 class Delivery:
     def __init__(self, scheduler: Any) -> None:
+        self.outputs: dict[int, Any] = {}  # of `update_from_output`, by client
         self._scheduler = scheduler
         self._before: dict[str, tuple[Any, int]] = {}
         self._evicted: set[int] = set()
@@ -36,6 +38,16 @@ class Delivery:
     def delivered(self, request_id: str) -> int:
         request, before = self._before[request_id]
         return int(request.num_output_tokens - before)
+
+    def progress(self) -> Iterator[tuple[str, int, bool]]:
+        for output in (each for batch in self.outputs.values() for each in batch.outputs):
+            if output.new_token_ids or output.pooling_output is not None:
+                request = self._scheduler.requests.get(output.request_id)
+                yield (
+                    output.request_id,
+                    request.num_output_tokens if request else 0,
+                    output.finished,
+                )
 
     def evict(self, request_id: str) -> None:
         # All its blocks: a NaN's source is unknown, and an eviction costs only a recomputation.
@@ -68,10 +80,10 @@ class Delivery:
             fields["pooling_output"] = torch.full((1,), torch.nan, device="cpu")
         self._failures.append((request.client_index, _engine().EngineCoreOutput(**fields)))
 
-    def finish(self, outputs: dict[int, Any]) -> None:
+    def finish(self) -> None:
         """Add the failures to the step's outputs, and evict the blocks that the step has cached."""
         for client, failure in self._failures:
-            outputs.setdefault(client, _engine().EngineCoreOutputs()).outputs.append(failure)
+            self.outputs.setdefault(client, _engine().EngineCoreOutputs()).outputs.append(failure)
         if self._evicted:
             self._scheduler.kv_cache_manager.evict_blocks(self._evicted)
 

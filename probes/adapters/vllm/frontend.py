@@ -1,20 +1,28 @@
 """The probe in vLLM's front end, where the engine's outputs become replies."""
 
 from tokensan.probes import STOP_REASON_PREFIX, Call, Ledger, Probe
+from tokensan.probes.adapters.vllm import routes
 from tokensan.probes.adapters.vllm.requests import client_id
 
 MODULE = "vllm.v1.engine.output_processor"
 
 
-def fail_pooling_requests(call: Call) -> None:
-    """Turn a failed pooling request into an error: its output has no finish reason."""
+def note_failures(call: Call) -> None:
+    """Tell a failed request's HTTP call, and raise for a pooling one: it has no finish reason."""
     for output in call["engine_core_outputs"]:
-        if output.pooling_output is None or not isinstance(output.stop_reason, str):
+        reason = output.stop_reason
+        if reason is None or not (
+            isinstance(reason, str) and reason.startswith(STOP_REASON_PREFIX)
+        ):
             continue
         state = call["self"].request_states.get(output.request_id)
-        # The offline `LLM` has no queue; its caller gets the NaN.
-        if output.stop_reason.startswith(STOP_REASON_PREFIX) and state and state.queue is not None:
-            state.queue.put(RuntimeError(output.stop_reason))
+        # The offline `LLM` has no queue; its caller gets the finish reason, or the NaN.
+        if state is None or state.queue is None:
+            continue
+        if (http_call := getattr(state.queue, routes.ATTRIBUTE, None)) is not None:
+            http_call.fail(client_id(output.request_id), reason)
+        if output.pooling_output is not None:
+            state.queue.put(RuntimeError(reason))
 
 
 def crashed(call: Call) -> None:
@@ -25,11 +33,13 @@ def crashed(call: Call) -> None:
 
 PROBES = [
     Probe(
-        "pooling failure",
+        "failed requests",
         MODULE,
         "OutputProcessor.process_outputs",
         ("engine_core_outputs",),
-        before=fail_pooling_requests,
+        before=note_failures,
         failed=crashed,
-    )
+    ),
+    Probe("request queues", MODULE, "RequestOutputCollector.__init__", after=routes.note_call),
+    *routes.PROBES,
 ]

@@ -30,7 +30,8 @@ _CONSTRAINTS = ("bad_words", "allowed_token_ids", "logit_bias", "stop", "stop_to
 _GRAMMARS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
-_SAMPLE_PREFIX = re.compile(r"^\d+_(?=(?:chat)?cmpl-|\d+$)")
+_SAMPLE_PREFIX = re.compile(r"^\d+_(?=(?:chat)?cmpl-|generate-tokens-|\d+$)")
+_BEAM_SUFFIX = re.compile(r"-[0-9a-f]{16,32}-beam-\d+$")
 _PROMPT_SUFFIX = re.compile(r"^((?:cmpl|embd|pool|classify|score|rerank)-.+)-\d+$", re.DOTALL)
 
 
@@ -38,7 +39,7 @@ def client_id(engine_id: str) -> str:
     """Undo what vLLM adds to an id: `1_cmpl-7f3a-0-9c2e41d0` was `cmpl-7f3a` to its client."""
     if os.environ.get("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "0") == "0":
         engine_id = _RANDOM_SUFFIX.sub("", engine_id)
-    return _PROMPT_SUFFIX.sub(r"\1", _SAMPLE_PREFIX.sub("", engine_id))
+    return _PROMPT_SUFFIX.sub(r"\1", _BEAM_SUFFIX.sub("", _SAMPLE_PREFIX.sub("", engine_id)))
 
 
 class _Entry(NamedTuple):

@@ -73,7 +73,7 @@ def before_delivery(call: Call) -> None:
         if answer is None:
             announce(_NAME, Coverage([], {"model runner": _NO_ANSWER}, can_repair=False))
     verdicts = state.ledger.gather(answer or [], stamp, delivery)
-    if verdicts or state.ledger.cases:
+    if verdicts or not state.ledger.is_idle:
         call.memo = delivery
         try:
             state.sharers.recompute(verdicts, scheduler, state.ledger.steps)
@@ -84,10 +84,11 @@ def before_delivery(call: Call) -> None:
 
 def after_delivery(call: Call) -> None:
     if (delivery := call.memo) is not None:
+        delivery.outputs = call.result
         try:
             getattr(call["self"], _ATTRIBUTE).ledger.after_delivery(delivery)
         finally:
-            delivery.finish(call.result)
+            delivery.finish()
 
 
 def crashed(call: Call) -> None:
