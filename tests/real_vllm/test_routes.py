@@ -30,7 +30,8 @@ SAMPLING = {
 OTHERS = (
     *("/tokenize", "/detokenize", "/render", "/derender", "/cancel", "/count_tokens"),
     *("/ping", "/abort_requests", "scaling_elastic_ep", "scale_elastic_ep"),
-    *("/v1/messages", "/generative_scoring"),  # they run a model, with no such parameter
+    # These run a model, with no such parameter.
+    *("/v1/messages", "/generative_scoring", "/v1/decisions", "/v1/systemone"),
 )
 
 
@@ -96,7 +97,7 @@ def test_masks_that_contradict_each_other_are_both_named(client):
 
 def test_the_servers_own_fault_is_a_500_with_an_id_and_is_retried(server, client):
     with pytest.raises(openai.InternalServerError) as caught:
-        post(client, "/v1/completions", planted("logits", "nan"), "ticket-42")
-    assert caught.value.body["request_id"] == "cmpl-ticket-42"
-    assert (len(incidents(server, "ticket-42")), incidents(server, "ticket")) == (3, [])
+        post(client, "/v1/completions", planted("logits", "nan"), "order-42")
+    assert caught.value.body["request_id"] == "cmpl-order-42"
+    assert (len(incidents(server, "order-42")), incidents(server, "order")) == (3, [])
     assert post(client, "/v1/completions", {"prompt": "a", "max_tokens": 2}, "clean")["choices"]

@@ -60,6 +60,7 @@ def finish(command, cwd, **variables):
 def running(command, cwd, **variables):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     env = environment(**variables)
+    command = ["env", "--default-signal", *command]  # a shell's background job ignores SIGINT
     with subprocess.Popen(
         command, cwd=cwd, env=env, text=True, start_new_session=True, **pipes
     ) as process:

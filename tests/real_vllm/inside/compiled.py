@@ -7,7 +7,6 @@ import sys
 import torch
 from cpu_rig import compiler
 from vllm import envs
-from vllm.compilation.backends import CompilerManager
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
@@ -38,8 +37,10 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
     os.environ.update(environment)
     envs.disable_envs_cache()
     if not kept_apart:
-        del envs.environment_variables["TOKENSAN_GRAPHS"]
-        CompilerManager.initialize_cache = CompilerManager.initialize_cache.__wrapped__
+        from tokensan.probes import detach
+        from tokensan.probes.adapters.vllm.layers import compile_cache
+
+        detach(compile_cache.PROBES)
     compilation = CompilationConfig(
         mode=CompilationMode.VLLM_COMPILE,
         backend="inductor",
