@@ -73,7 +73,7 @@ def plant(
                 continue
             values[start] = each.value
         elif isinstance(values, Tensor):
-            values[(rows[0], *[0] * (values.dim() - 1))] = each.value
+            values[(rows[0], *[0] * (values.dim() - 1))] = int(each.value)
         else:
             values[rows[0]][0] = each.value
         each.planted = True

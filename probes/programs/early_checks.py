@@ -33,7 +33,8 @@ def _check(function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
     if culprit.use is not None:
         error = record_use(culprit.use, culprit.flat, current_stack())
     else:
-        error = record_row(*culprit.row, current_stack())  # type: ignore[misc]
+        row, peak = culprit.row or (0, 0.0)
+        error = record_row(row, peak, current_stack())
     if error is not None:
         raise error
 

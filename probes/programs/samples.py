@@ -125,7 +125,8 @@ def _fields(batch: _Batch, sample: Any) -> dict[str, Any]:
         return {"sample": [*map(_number, batch.indices)]}
     dataset, place = batch.dataset(), sample
     while isinstance(dataset, Subset):
-        dataset, place = dataset.dataset, dataset.indices[place]
+        place = dataset.indices[place]
+        dataset = dataset.dataset
     whole = {} if dataset is batch.dataset() else {"sample_in_whole": _number(place)}
     return {"sample": _number(sample), **whole}
 

@@ -9,7 +9,7 @@ def describe_origin(origin: dict[str, object]) -> str:
     if not origin.get("module"):
         return "it did not come back when the sequence was computed again"
     details = [f"position {origin['position']}"] * (origin.get("position") is not None)
-    details += filter(None, [origin.get("dtype") and str(origin["dtype"])])  # type: ignore[arg-type]
+    details += [str(origin.get("dtype"))] * bool(origin.get("dtype"))
     return printable(f"{origin['module']} ({', '.join(details)})")
 
 
