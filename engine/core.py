@@ -42,9 +42,11 @@ class Engine:
         draft = _load_drafter(config, target)
         num_blocks = _num_blocks(config, self.max_model_len, target, draft)
 
+        self.model = target
         self.hooks = Hooks()
         self.scheduler = Scheduler(config, num_blocks, self.hooks)
         self._runner = Runner(config, target, draft, num_blocks, parts, self.hooks)
+        self.cache = self._runner.cache  # for each layer, [slots, 2 * KV heads, head size]
         self._in_flight: Launched | None = None
         self.hooks.listen_to_registered(self)
 

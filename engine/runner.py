@@ -51,7 +51,7 @@ class Runner:
         self._config, self._target, self._parts, self._hooks = config, target, parts, hooks
         self._vocab_size = target.checkpoint.vocab_size
         slots = num_blocks * config.block_size
-        self._cache = target.new_cache(slots)
+        self.cache = target.new_cache(slots)
         self._sampler = Sampler(parts, hooks, config.recovery_tile, config.seed, target.device)
         self._drafter: ModelDrafter | None = None
         if draft is not None:
@@ -69,7 +69,7 @@ class Runner:
 
         bounds = [row.start + row.length for row in batch.rows]
         layout = Layout(batch.slots, batch.starts, batch.lengths, bounds, target.dtype)
-        hidden = target.forward(batch.input_ids, layout, self._cache)
+        hidden = target.forward(batch.input_ids, layout, self.cache)
         samples = self._sampler.sample(target.logits(hidden[batch.logit_slots]), drafts, batch)
 
         backup = upload([self._parts.backup_token(row) for row in batch.rows], batch.device)

@@ -17,6 +17,7 @@ from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.read.schema import FIELD_TYPES, seconds
 from tokensan.tracer.records import TRACEPARENT, Event, Record
 from tokensan.tracer.report.diagnosis import diagnose
+from tokensan.tracer.report.nan_origin import describe_origin
 from tokensan.tracer.report.narrative import what_happened
 from tokensan.tracer.text import printable
 
@@ -75,10 +76,17 @@ class SpanBuilder:
             trace_id, parent_id = _caller(incident.request) or (_digest(16, name), None)
             self._built[root_id] = trace_id
             start, duration = _extent(incident)
+            if incident.birth and start:
+                start, duration = start - 1, duration + 1
             title = f"incident {printable(incident.cause)}"
             tags = shared | _root_tags(incident)
             error = printable(what_happened(incident), MAX_TAG_LENGTH)
             yield Span(title, trace_id, root_id, parent_id, start, duration, tags, error, run_id)
+        if birth := incident.birth:  # found later, and shown as the chain's first hop
+            origin, span_id = birth.get("nan_origin") or {}, _digest(8, (root_id, "nan_origin"))
+            tags = shared | _tags(origin.items(), prefix="tokensan.nan_origin.")
+            start, error = max(_extent(incident)[0] - 1, 0), describe_origin(origin)
+            yield Span("nan_origin", trace_id, span_id, root_id, start, 1, tags, error, run_id)
         for hop in incident.hops:
             span_id = _digest(8, (root_id, hop.get("model_role"), *map(hop.get, _WHICH_RECORD)))
             tags = shared | _tags(hop.items())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from tokensan.probes.errors import InvalidTokenError, contained
     from tokensan.probes.guard.audit import Stage
-    from tokensan.probes.guard.ledger import STOP_REASON_PREFIX, Ledger, Scheduler
+    from tokensan.probes.guard.ledger import STOP_REASON_PREFIX, Ledger
     from tokensan.probes.guard.reporter import add_listener, remove_listener
     from tokensan.probes.guard.session import Session
     from tokensan.probes.guard.sites import (
@@ -35,12 +35,14 @@ if TYPE_CHECKING:
     from tokensan.probes.guard.step import Step, current_step
     from tokensan.probes.in_process import activate
     from tokensan.probes.injector import inject
-    from tokensan.probes.programs.nan_origin import find_nan_origin
+    from tokensan.probes.nan.examiner import Attend, Evidence, Examiner
+    from tokensan.probes.nan.trail import Trail, find_nan_origin, layer_of
     from tokensan.probes.programs.vocabularies import remember_generated
     from tokensan.probes.pytorch.compile_cache import CACHE_TAG
     from tokensan.probes.pytorch.hooks import Checked, CheckedLogits, check_ids, check_logits
     from tokensan.probes.pytorch.layers import guard_lookup
     from tokensan.probes.pytorch.tables import index_of
+    from tokensan.probes.scheduler import Scheduler
     from tokensan.probes.shared_guard import the_guard
     from tokensan.tracer.policies import Policy
     from tokensan.tracer.records import Event
@@ -51,12 +53,15 @@ __all__ = [
     "PLACEHOLDER",
     "STOP_REASON_PREFIX",
     "Adapter",
+    "Attend",
     "Batch",
     "Call",
     "Checked",
     "CheckedLogits",
     "Coverage",
     "Event",
+    "Evidence",
+    "Examiner",
     "Index",
     "InvalidTokenError",
     "Ledger",
@@ -72,6 +77,7 @@ __all__ = [
     "Stage",
     "Stamp",
     "Step",
+    "Trail",
     "Verdict",
     "activate",
     "add_listener",
@@ -89,6 +95,7 @@ __all__ = [
     "guard_lookup",
     "index_of",
     "inject",
+    "layer_of",
     "remember_generated",
     "remove_listener",
     "the_guard",
@@ -109,7 +116,8 @@ _HOMES = {
     ),
     "probes.errors": ("InvalidTokenError", "contained"),
     "probes.guard.audit": ("Stage",),
-    "probes.guard.ledger": ("STOP_REASON_PREFIX", "Ledger", "Scheduler"),
+    "probes.guard.ledger": ("STOP_REASON_PREFIX", "Ledger"),
+    "probes.scheduler": ("Scheduler",),
     "probes.guard.reporter": ("add_listener", "remove_listener"),
     "probes.guard.session": ("Session",),
     "probes.guard.sites": (
@@ -127,7 +135,8 @@ _HOMES = {
     "probes.pytorch.hooks": ("Checked", "CheckedLogits", "check_ids", "check_logits"),
     "probes.in_process": ("activate",),
     "probes.injector": ("inject",),
-    "probes.programs.nan_origin": ("find_nan_origin",),
+    "probes.nan.examiner": ("Attend", "Evidence", "Examiner"),
+    "probes.nan.trail": ("Trail", "find_nan_origin", "layer_of"),
     "probes.programs.vocabularies": ("remember_generated",),
     "probes.pytorch.layers": ("guard_lookup",),
     "probes.pytorch.tables": ("index_of",),

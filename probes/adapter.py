@@ -11,8 +11,8 @@ from tokensan.probes.attaching import patching
 from tokensan.probes.attaching.import_watch import when_imported
 from tokensan.probes.attaching.patching import Coverage, Probe
 from tokensan.probes.errors import contained
-from tokensan.probes.guard.ledger import Scheduler
 from tokensan.probes.guard.session import Session
+from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.settings import settings
 
 

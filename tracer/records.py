@@ -80,7 +80,9 @@ class Event(Name):
     # model, endpoint, parameters (numbers and booleans), constraints (names), lora, prompt_length,
     # traceparent; with TOKENSAN_RECORD_IDS also prompt_token_ids and constraint_values.
     REQUEST = "faulty_request"
-    OUTCOME = "request_outcome"  # outcome; written once, when the request ends
+    NAN_ORIGIN = "nan_origin"  # nan_origin, first_layer: of the pipeline stage that looked
+    RETRY = "request_retried"  # it is being computed again, after a NaN
+    OUTCOME = "request_outcome"  # outcome; written when the request ends or has recovered
 
     RUN_START = "run_start"  # versions, program
     # adapter, mode ("guard" or "observe"), attached (names), missing (name to reason),
@@ -107,7 +109,7 @@ IDS_FIELD: dict[str, str] = {
     Event.ASYNC_OUTPUT: "sampled_token_ids",
     Event.ASYNC_DRAFTS: "draft_token_ids",
 }
-ABOUT_A_REQUEST = frozenset({Event.REQUEST, Event.OUTCOME})
+ABOUT_A_REQUEST = frozenset({Event.REQUEST, Event.NAN_ORIGIN, Event.RETRY, Event.OUTCOME})
 ABOUT_THE_RUN = frozenset(
     {
         Event.RUN_START,
@@ -158,6 +160,7 @@ class Outcome(Name):
 
     REQUEST_FAILED = "request_failed"
     CONTINUED = "continued"  # no delivered token was affected
+    RECOVERED = "recovered"  # computed again after a NaN, and went on
     CLAMPED = "clamped"  # went on, and its text may be wrong
     OBSERVED = "observed"  # went on unrepaired
     RAISED = "raised"

@@ -27,18 +27,20 @@ def new_run_id() -> str:
 @dataclass(frozen=True)
 class Settings:
     policy: Policy = Policy.DROP  # at start; `switch.current_policy()` is the one in force
-    policy_file: Path | None = None
     trace_dir: Path = DEFAULT_TRACE_ROOT
     trace_max_mb: float = 64
     record_ids: bool = False
     logits: bool = True
-    check_indices: bool = False
     strict: bool = False
     backend: Literal["auto", "torch", "triton"] = "auto"
     breaker: int = 0
     metrics_port: int | None = None
     metrics_host: str = "127.0.0.1"
     run_id: str = field(default_factory=new_run_id)
+    policy_file: Path | None = None
+    check_indices: bool = False
+    nan_origin: bool = True
+    recover: bool = False
 
     def variables(self) -> dict[str, str]:
         """Return the environment from which another process reads these same settings."""
@@ -143,6 +145,8 @@ OPTIONS = (
     ),
     Option("record_ids", ON_OFF, "Also record valid ids and prompts, which are users' text."),
     Option("logits", ON_OFF, "Check logits rows as well as ids. Default: on."),
+    Option("nan_origin", ON_OFF, "Look for the layer in which a NaN was born. Default: on."),
+    Option("recover", ON_OFF, "Compute a request that met a NaN once more before failing it."),
     Option("check_indices", ON_OFF, "On a GPU, check every gather, scatter and index. It is slow."),
     Option("strict", ON_OFF, "Stop the command if a probe is missing or fails."),
     Option(

@@ -1,6 +1,7 @@
 """`tokensan demo`: both founding failures on real servers, unguarded and under each policy."""
 
 import os
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 import click
 
 from tokensan.cli.demo.scenario import Scenario, Setup
+from tokensan.cli.demo.server import TOKENSAN, without_our_settings
 from tokensan.cli.extras import require_engine
 from tokensan.cli.traces import load_trace
 from tokensan.engine.config import DEFECTS
@@ -42,7 +44,7 @@ client hangs up, when a request asks for "yes" or "no" with min_tokens=10. That 
 def demo(
     model: str, tiny: bool, defects: tuple[str, ...], policies: tuple[str, ...], output: Path | None
 ) -> None:
-    """Show one request killing a server in two ways, and what each policy does about it."""
+    """Show one request killing a server in two ways, what each policy does, and a NaN healed."""
     require_engine()
     folder = output or Path("tokensan-traces", time.strftime("demo-%Y%m%d-%H%M%S"))
     try:
@@ -65,16 +67,33 @@ def demo(
     click.echo(f"\n{_table(scenarios)}")
     reported = [each for each in scenarios if each.policy in ("trace", "drop")]
     for scenario in reported or [each for each in scenarios if each.policy]:
-        for incident in load_trace([str(scenario.folder / TRACE_FILE_NAME)]):
-            if not incident.is_notice:
-                click.secho(f"\n{scenario.defect}, policy {scenario.policy}:", bold=True)
-                click.echo(render_incident(incident, color=sys.stdout.isatty()).rstrip())
+        click.secho(f"\n{scenario.defect}, policy {scenario.policy}:", bold=True)
+        _show_incidents(scenario.folder)
+    if not defects and any(each.policy == "drop" for each in scenarios):
+        _show_healing(setup.model, folder / "nan")
     click.echo(f"\nRequests, responses, logs and traces are in {folder}")
     if reported:
         click.echo(f"Next: tokensan explain {reported[0].folder}")
     for scenario in scenarios:
         if scenario.is_alive != (scenario.policy in ("clamp", "drop")):
             raise click.ClickException(f"the scenario in {scenario.folder} did not go as it should")
+
+
+def _show_healing(model: str, folder: Path) -> None:
+    click.secho("\nA NaN, policy drop with --recover:", bold=True)
+    wrapper = [*TOKENSAN, "run", "--policy", "drop", "--recover", "--trace-dir", str(folder), "--"]
+    command = [*wrapper, sys.executable, "-m", "tokensan.cli.demo.healing", model]
+    done = subprocess.run(command, capture_output=True, text=True, env=without_our_settings())
+    click.echo(done.stdout, nl=False)
+    if done.returncode:
+        raise click.ClickException(f"the request was not healed:\n{done.stderr[-2000:]}")
+    _show_incidents(folder)
+
+
+def _show_incidents(folder: Path) -> None:
+    for incident in load_trace([str(folder / TRACE_FILE_NAME)]):
+        if not incident.is_notice:
+            click.echo(render_incident(incident, color=sys.stdout.isatty()).rstrip())
 
 
 def _set_up(model: str | None, folder: Path) -> Setup:

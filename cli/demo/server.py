@@ -103,19 +103,22 @@ def command_for(flags: Sequence[str], policy: str | None, folder: Path) -> list[
     return serve if policy is None else [*wrapper, *serve]
 
 
+def without_our_settings() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if not key.startswith("TOKENSAN_")}
+
+
 @contextlib.contextmanager
 def running(command: Sequence[str], folder: Path, **variables: str) -> Iterator[Server]:
     """Logs go to `folder`. The caller's own tokensan settings do not apply."""
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "server.stderr.log"
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TOKENSAN_")}
     with open(folder / "server.stdout.log", "wb") as stdout, open(log, "wb") as stderr:
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            env=inherited | variables,
+            env=without_our_settings() | variables,
         )
     try:
         yield _once_listening(process, log)

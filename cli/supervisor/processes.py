@@ -110,16 +110,18 @@ class Command:
 
 def end_like(status: int) -> NoReturn:
     """End as the command did: a shell stops a loop only if Ctrl-C killed its child."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):  # Python would exit with 120 for a broken one
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
             stream.flush()
+        except OSError:  # Python would exit with 120 for what it cannot write
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's own dump is the useful one
         with contextlib.suppress(OSError, ValueError):
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         os.kill(os.getpid(), -status)  # a container's PID 1 survives this
-    os._exit(status if status >= 0 else 128 - status)
+    sys.exit(status if status >= 0 else 128 - status)
 
 
 def _next_signal() -> tuple[int, bool]:

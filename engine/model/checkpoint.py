@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,13 @@ class Checkpoint:
         file, key = self._files[name]
         weight: Tensor = file.get_tensor(key)
         return weight
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def rows_of(self, name: str) -> int:
+        file, key = self._files[name]
+        return int(file.get_slice(key).get_shape()[0])
 
     def eos_token_ids(self) -> frozenset[int]:
         generation = read_json(self.folder / "generation_config.json", optional=True)

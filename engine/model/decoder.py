@@ -4,6 +4,10 @@ Qwen2 is Llama with biases, and Qwen3 is Llama with normalised queries and keys.
 checkpoint has say which it is.
 """
 
+import copy
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +24,7 @@ class _Weights:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
+        self.names: dict[Op, tuple[str, ...]] = {}  # the checkpoint's modules in each op
 
     def tensor(self, name: str) -> Tensor:
         return self._read(name).to(self.device, self.dtype)
@@ -27,14 +32,18 @@ class _Weights:
     def norm(self, name: str, *, optional: bool = False) -> Op:
         if optional and f"{name}.weight" not in self.checkpoint:
             return lambda x: x
-        return rms_norm(self.tensor(f"{name}.weight"), self.checkpoint.norm_epsilon)
+        op = rms_norm(self.tensor(f"{name}.weight"), self.checkpoint.norm_epsilon)
+        self.names[op] = (name,)
+        return op
 
     def linear(self, *names: str) -> Op:
         """Join several projections of the same input, so that they take one product."""
         weight = torch.cat([self._read(f"{name}.weight") for name in names])
         has_bias = f"{names[0]}.bias" in self.checkpoint
         bias = torch.cat([self._read(f"{name}.bias") for name in names]) if has_bias else None
-        return linear(weight, bias, self.dtype, self.device)
+        op = linear(weight, bias, self.dtype, self.device)
+        self.names[op] = names
+        return op
 
     def _read(self, name: str) -> Tensor:
         weight = self.checkpoint[name]
@@ -96,6 +105,7 @@ class Decoder:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
         self._frequencies = checkpoint.rope_frequencies().to(device)
         weights = _Weights(checkpoint, dtype, device)
+        self._names = weights.names
         if target is None and "fc.weight" in checkpoint:
             raise ConfigError(
                 f"{checkpoint.name} is a head: use it with --speculative-method eagle"
@@ -136,7 +146,7 @@ class Decoder:
         self, ids: Tensor, layout: Layout, cache: list[Tensor], hidden: Tensor | None = None
     ) -> Tensor:
         """Return the hidden state after each flat id. A head also reads the previous state."""
-        x = F.embedding(ids, self._table)
+        x = self.embed(ids)
         if self._fuse is not None and hidden is not None:
             x = self._fuse(torch.cat([x, hidden], dim=1))
         angles = layout.positions[:, None, None] * self._frequencies
@@ -144,6 +154,33 @@ class Decoder:
         for layer, layer_cache in zip(self._layers, cache, strict=True):
             x = layer(x, turns, layout, layer_cache)
         return self._norm(x)
+
+    def watched(self, see: Callable[[str, Tensor], None]) -> "Decoder":
+        """Return a twin that shows `see` each module's output, under its checkpoint's name."""
+
+        def watch(op: Op) -> Op:
+            def run(x: Tensor) -> Tensor:
+                output, names = op(x), self._names[op]
+                sizes = [self.checkpoint.rows_of(f"{name}.weight") for name in names]
+                parts = output.split(sizes, dim=-1) if len(names) > 1 else [output]
+                for name, part in zip(names, parts, strict=True):
+                    see(name, part)
+                return output
+
+            return run
+
+        def twin_of(owner: Any) -> Any:
+            twin = copy.copy(owner)
+            ops = {name: op for name, op in vars(owner).items() if callable(op)}
+            vars(twin).update({name: watch(op) for name, op in ops.items() if op in self._names})
+            return twin
+
+        twin: Decoder = twin_of(self)
+        twin._layers = [*map(twin_of, self._layers)]
+        return twin
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self._table)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._unembed(hidden).float()

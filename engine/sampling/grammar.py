@@ -11,6 +11,8 @@ from tokensan.engine.errors import RequestError
 from tokensan.engine.sampling.params import StructuredOutputs
 from tokensan.engine.tokenizer import Tokenizer
 
+_TRIAL_TOKENS = 3
+
 
 class Grammar:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
@@ -22,9 +24,15 @@ class Grammar:
             matcher = llguidance.LLMatcher(tokenizer.for_grammars, _source(wanted), log_level=0)
         except ValueError as error:
             raise RequestError(f"structured_outputs: {error}") from None
-        matcher.compute_logit_bias()  # llguidance meets some of its limits only at the first mask
-        if matcher.is_error():
-            raise RequestError(f"structured_outputs: {matcher.get_error()[:300]}")
+        # llguidance meets some of its limits only once it makes masks.
+        trial = matcher.deep_copy()
+        for _ in range(_TRIAL_TOKENS):
+            allowed = trial.compute_logit_bias()
+            if trial.is_error():
+                raise RequestError(f"structured_outputs: {trial.get_error()[:300]}")
+            if trial.is_stopped() or not any(allowed):
+                break
+            trial.consume_token(len(allowed.rstrip(b"\0")) - 1)
         return cls(matcher)
 
     def copy(self) -> "Grammar":

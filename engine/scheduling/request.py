@@ -69,6 +69,7 @@ class Request:
         self.num_placeholders = 0  # the most tokens that its steps in flight can yield
         self.num_computed = 0  # positions with KV, if those steps accept every draft
         self.steps_in_flight = 0
+        self.steps_to_discard = 0  # of those, after `Scheduler.retry`
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         self.num_blocks_offered = 0  # to the prefix cache

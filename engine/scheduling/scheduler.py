@@ -76,6 +76,15 @@ class Scheduler:
         self._waiting.appendleft(request)
         self.num_preemptions += 1
 
+    def retry(self, request_id: str) -> int | None:
+        """Preempt a request and discard its steps in flight. Return the last step's number."""
+        request = self.requests.get(request_id)
+        if request is None or request not in self.running:
+            return None
+        request.steps_to_discard = request.steps_in_flight
+        self.preempt(request)
+        return self._steps
+
     def abort(self, request_id: str) -> None:
         if request := self.requests.get(request_id):
             self._finish(Output(request, finish_reason="abort"))
@@ -142,6 +151,10 @@ class Scheduler:
     def _settle(self, work: Work, result: Result) -> None:
         request = work.request
         request.steps_in_flight -= 1
+        if request.steps_to_discard:
+            request.steps_to_discard -= 1
+            request.num_placeholders -= (1 + work.max_drafts) * work.samples
+            return
         if work.samples and not result.token_ids:
             self._fail_for_want_of_a_token(request, result.top_logit)
             return

@@ -7,7 +7,7 @@ wait until after, since the request may end before the bad id and so never have 
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -16,20 +16,24 @@ from tokensan.probes.errors import InvalidTokenError, contained
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.ranks.other_ranks import OtherRanks
 from tokensan.probes.guard.sites import Stamp, Verdict
+from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.policies import HARMLESS, Stake
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
 from tokensan.tracer.text import shortened
+from tokensan.tracer.write.flood import Allowance
 from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import emit
 
 STOP_REASON_PREFIX = "tokensan: "
 _REMEMBERED_REQUESTS = 4096
+EXAMINATION_BURST, EXAMINATIONS_PER_SECOND = 32, 1  # each one holds up the other requests
 
 _WORST_LAST = [
     Outcome.PAST_END,
     Outcome.CONTINUED,
     Outcome.OBSERVED,
+    Outcome.RECOVERED,
     Outcome.CLAMPED,
     Outcome.REQUEST_FAILED,
     Outcome.RAISED,
@@ -44,37 +48,15 @@ _OUTCOMES = {
 }
 
 
-class Scheduler(Protocol):
-    """What the ledger asks of an engine's scheduler. A subclass needs only the first two."""
-
-    def is_running(self, request_id: str) -> bool: ...
-
-    def fail(self, request_id: str, reason: str) -> None:
-        """End the request with finish reason `error`, and give it none of this step's tokens."""
-
-    def delivered(self, request_id: str) -> int:
-        """Return how many of this step's tokens the request took."""
-        return sys.maxsize
-
-    def evict(self, request_id: str) -> None:
-        """Take its blocks out of the prefix cache, also those that this step goes on to add."""
-        return
-
-    def progress(self) -> Iterable[tuple[str, int, bool]]:
-        """Return (id, output tokens so far, finished) for each request that this step served.
-
-        The breaker asks, and only while it suspects that the server is broken.
-        """
-        return ()
-
-
 @dataclass
 class _Case:
     verdict: Verdict  # the one that decided the outcome
     outcome: Outcome
     tainted: bool = False
     had_nan: bool = False
+    is_counted: bool = False  # by the breaker
     must_fail: bool = False  # and `Scheduler.fail` has not succeeded yet
+    retried_after: int | None = None  # the last step of its first try, while the second is open
 
 
 class Ledger:
@@ -86,6 +68,8 @@ class Ledger:
         self.steps = 0  # stamped so far
         self._closed: LRUCache[tuple[str | None, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
         self._waiting: list[Verdict] = []
+        self._retried: LRUCache[tuple[str, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
+        self._examinations = Allowance(EXAMINATION_BURST, EXAMINATIONS_PER_SECOND)
         self._breaker = Breaker(settings().breaker)
         self._crashes = CrashLog()
         self._other_ranks = OtherRanks() if other_ranks else None
@@ -133,21 +117,25 @@ class Ledger:
                     raise _stop(verdict)
             elif not _is_running(scheduler, request_id):
                 self._note_past_end(request_id, verdict)
+            elif self._is_of_a_discarded_step(request_id, verdict):
+                continue
             elif verdict.stake is Stake.LATER_TOKEN or verdict.stake in HARMLESS:
                 self._waiting.append(verdict)
                 if verdict.taints_cache and verdict.action is not Action.OBSERVED:
                     _ask(scheduler, "evict", request_id)
             else:
                 self._act(verdict, request_id, scheduler)
-        for request_id in self.tainted():
+        for request_id, case in self.cases.items():
             if _is_running(scheduler, request_id):
-                _ask(scheduler, "evict", request_id)
+                _quarantine(request_id, case, scheduler)
 
     def after_delivery(self, scheduler: Scheduler) -> None:
         """Act on the other verdicts, and record the outcomes of requests that have ended."""
         waiting, self._waiting = self._waiting, []
         for verdict in waiting:
             request_id = verdict.request_id or ""
+            if self._is_of_a_discarded_step(request_id, verdict):
+                continue
             reached_client = (
                 verdict.stake is Stake.LATER_TOKEN
                 and _ask(scheduler, "delivered", request_id, default=sys.maxsize) > verdict.column
@@ -157,12 +145,13 @@ class Ledger:
             else:
                 self._note_past_end(request_id, verdict)
         if self._breaker.suspects:
-            served = (
-                _ask(scheduler, "progress", default=()) if hasattr(scheduler, "progress") else ()
-            )
+            served = _offer(scheduler, "progress") or ()
             self._breaker.weigh(Progress(*each) for each in served if each[0] not in self.cases)
-        for request_id in [each for each in self.cases if not _is_running(scheduler, each)]:
-            self._close(request_id)
+        for request_id, case in list(self.cases.items()):
+            is_retried = case.retried_after is not None
+            has_recovered = is_retried and _ask(scheduler, "delivered", request_id, default=0) > 0
+            if has_recovered or not _is_running(scheduler, request_id):
+                self._end(request_id, case, has_recovered)
 
     def note_failed(self, request_id: str) -> None:
         """Note that the engine failed a request by a check of its own, whatever the policy."""
@@ -177,23 +166,63 @@ class Ledger:
         outcome = _OUTCOMES[verdict.action]
         if verdict.stake is Stake.DRAFT and outcome is Outcome.CLAMPED:
             outcome = Outcome.CONTINUED
+        if verdict.cause is Cause.NAN_LOGITS and self._meet_nan(verdict, request_id, scheduler):
+            return
         case = self._note(request_id, verdict, outcome)
-        if verdict.action is Action.RAISED:
+        if verdict.action is Action.RAISED or case.outcome is Outcome.RAISED:
             self._close(request_id)
-            raise _stop(verdict)
+            raise _stop(case.verdict)
         if verdict.action is Action.OBSERVED:
             return
         case.tainted |= verdict.taints_cache
+        _quarantine(request_id, case, scheduler)
         if verdict.action is Action.FAILED:
-            case.must_fail = True
+            case.must_fail, case.retried_after = True, None
             self._fail(request_id, case, scheduler)
-        if verdict.cause is Cause.NAN_LOGITS and not case.had_nan:
-            case.had_nan = True
+        if verdict.cause is Cause.NAN_LOGITS and not case.is_counted:
+            case.is_counted = True
             self._breaker.count(verdict)
 
+    def _meet_nan(self, verdict: Verdict, request_id: str, scheduler: Scheduler) -> bool:
+        """Start the search for the origin. Return whether the request is being computed again."""
+        case = self._note(request_id, verdict, Outcome.PAST_END)
+        key, awaits_origin = (shortened(request_id), verdict.id_reuse), False
+        if not case.had_nan and settings().nan_origin and self._examinations.take():
+            awaits_origin = _offer(scheduler, "examine", request_id, verdict)
+        case.had_nan = True
+        if verdict.action is Action.RAISED:
+            wants_retry = awaits_origin  # only so that the engine lives for another step
+        else:
+            wants_retry = verdict.action is Action.FAILED and (
+                settings().recover or _offer(scheduler, "shares_poison", request_id)
+            )
+        if not wants_retry or case.must_fail or key in self._retried:
+            return False
+        case.tainted = True
+        _quarantine(request_id, case, scheduler)
+        case.retried_after = _offer(scheduler, "retry", request_id)
+        if case.retried_after is None:
+            return False
+        self._retried[key], case.tainted = True, False
+        if verdict.action is Action.RAISED:
+            self._note(request_id, verdict, Outcome.RAISED)
+        else:
+            self._note(request_id, verdict, Outcome.RECOVERED)
+            emit(Event.RETRY, **_identity(request_id, verdict))
+        return True
+
+    def _is_of_a_discarded_step(self, request_id: str, verdict: Verdict) -> bool:
+        case = self.cases.get(request_id)
+        return case is not None and (verdict.step or 0) <= (case.retried_after or -1)
+
+    def _end(self, request_id: str, case: _Case, has_recovered: bool) -> None:
+        if case.outcome is Outcome.RECOVERED and not has_recovered:
+            case.outcome = Outcome.CONTINUED  # its client left before the second try
+        self._close(request_id)
+        if case.outcome is Outcome.RAISED:
+            raise _stop(case.verdict)
+
     def _fail(self, request_id: str, case: _Case, scheduler: Scheduler) -> None:
-        if case.tainted:
-            _ask(scheduler, "evict", request_id)
         reason = STOP_REASON_PREFIX + case.verdict.describe()
         if _ask(scheduler, "fail", request_id, reason, default=_RAISED) is not _RAISED:
             case.must_fail = False
@@ -221,22 +250,36 @@ class Ledger:
         case = self.cases.pop(request_id)
         verdict = case.verdict
         self._closed[shortened(request_id), verdict.id_reuse] = True
-        if self._on_close is not None:
+        if self._on_close is not None and case.outcome is not Outcome.RECOVERED:
             self._on_close(request_id)
         emit(
             Event.OUTCOME,
             Severity.NOTICE if case.outcome is Outcome.PAST_END else Severity.FAULT,
-            request_id=verdict.client_id,
-            engine_request_id=request_id,
-            step=verdict.step,
             position=None if (verdict.position or 0) < 0 else verdict.position,
             value=verdict.value,
             bound=verdict.bound,
-            cause=verdict.cause,
             action=verdict.action,
             outcome=Outcome.UNKNOWN if case.must_fail else case.outcome,
-            **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
+            **_identity(request_id, verdict),
         )
+
+
+def _identity(request_id: str, verdict: Verdict) -> dict[str, Any]:
+    return {
+        "request_id": verdict.client_id,
+        "engine_request_id": request_id,
+        "step": verdict.step,
+        "cause": verdict.cause,
+        **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
+    }
+
+
+def _quarantine(request_id: str, case: _Case, scheduler: Scheduler) -> None:
+    """Keep a tainted request's blocks from every other request."""
+    if case.tainted:
+        _ask(scheduler, "evict", request_id)
+        if case.had_nan:
+            _offer(scheduler, "scrub", request_id)
 
 
 _RAISED = object()
@@ -248,6 +291,11 @@ def _ask(scheduler: Scheduler, method: str, *arguments: Any, default: Any = None
         f"the scheduler's {method}", lambda: getattr(scheduler, method)(*arguments), default
     )
     return call()
+
+
+def _offer(scheduler: Scheduler, method: str, *arguments: Any) -> Any:
+    """Call a method that the scheduler need not have."""
+    return _ask(scheduler, method, *arguments) if hasattr(scheduler, method) else None
 
 
 def _is_running(scheduler: Scheduler, request_id: str) -> bool:

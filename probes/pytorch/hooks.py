@@ -13,11 +13,12 @@ from tokensan.kernels.guard.board import Finding, Repair
 from tokensan.kernels.guard.torch_kernels import health_of, in_range
 from tokensan.probes import injector
 from tokensan.probes.errors import DeliberateStop, dispensable, report_skipped_probe
-from tokensan.probes.guard.ledger import Ledger, Scheduler
+from tokensan.probes.guard.ledger import Ledger
 from tokensan.probes.guard.sites import Role, Site
 from tokensan.probes.guard.step import ID_TYPES, Step
 from tokensan.probes.programs.stack import caller, current_stack
 from tokensan.probes.pytorch.calls import calls
+from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.records import Action, Event
 from tokensan.tracer.settings import settings
 from tokensan.tracer.write.switch import current_policy

@@ -90,7 +90,7 @@ def test_many_incidents_are_grouped_with_the_repeats_that_were_only_counted():
     assert "30 nan_logits sampler_output 30 request_failed, 2,000 repeats counted" in text
     assert "1 unknown embed_input_ids_out_of_range 1 raised" in text
     assert "31 incidents written, and 2,000 fault records of 2,000 more requests" in text
-    assert "request r0:" in text and "request r1:" not in text
+    assert "request r29:" in text and "request r1:" not in text
     assert "2,000 more fault records" in explain(records, "--json").stderr
 
 

@@ -100,7 +100,7 @@ def test_a_bad_value_stops_the_run_before_the_command_starts(tmp_path):
     [
         (["no-such-program"], 127),
         (["/dev/null"], 126),
-        (["sh", "-c", "kill -KILL $$"], 137),
+        (["sh", "-c", "kill -KILL $$"], -9),
         (python(FAULTS, "fault('a')"), 0),
         (python(FAULTS, STOP_ENGINE), 70),
         (python(FAULTS, STOP_ENGINE, "raise SystemExit(9)"), 9),
@@ -108,7 +108,8 @@ def test_a_bad_value_stops_the_run_before_the_command_starts(tmp_path):
 )
 def test_exit_status(tmp_path, command, status):
     result = finish(wrapped(command), tmp_path)
-    assert result.returncode == stored(tmp_path, "run_end")[0]["exit_status"] == status
+    assert result.returncode == status
+    assert stored(tmp_path, "run_end")[0]["exit_status"] == (137 if status == -9 else status)
     assert "Traceback" not in result.stderr
 
 
@@ -171,7 +172,7 @@ def test_as_pid_1_it_reaps_orphans_and_forwards_sigterm(tmp_path):
     with running([*unshare, *command], tmp_path) as outer:
         assert outer.stdout.readline() == "1\n"
         psutil.Process(outer.pid).children()[0].terminate()
-        assert outer.wait(TIMEOUT) == -signal.SIGTERM
+        assert outer.wait(TIMEOUT) == 128 + signal.SIGTERM
 
 
 def test_an_inherited_descriptor_reaches_the_command(tmp_path):

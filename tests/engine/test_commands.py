@@ -94,3 +94,5 @@ def test_the_demo_shows_the_crash_its_chain_and_its_containment(tmp_path, monkey
         probe = json.loads((dropped / "post_crash_probe.json").read_text())
         assert probe["health"] == {"requests": 0, "blocks_in_use": 0, "preemptions": 0}
     assert "token id 1000 is outside the vocabulary" in result.output
+    assert "between the input of layer 1 and the KV of layer 1 (position 2" in result.output
+    assert "computed again from its valid tokens, and went on" in result.output

@@ -45,6 +45,10 @@ def target(vocab=SMALL_VOCAB):
     return save(f"target-{vocab}", config("Qwen3", vocab, layers=2), lambda: _qwen3(vocab))
 
 
+def deep(layers=6):
+    return save("deep", config("Qwen3", SMALL_VOCAB, layers), lambda: _qwen3(SMALL_VOCAB, layers))
+
+
 def draft(vocab=SMALL_VOCAB):
     """The target with a little noise, so that some drafts are accepted and some are not."""
 
@@ -114,13 +118,13 @@ def save(name, model_config, make_weights, files=None):
     return str(folder)
 
 
-def _qwen3(vocab):
+def _qwen3(vocab, layers=2):
     random = np.random.default_rng(0)
     # Special tokens and ids past the tokenizer get logit 0, far below the best of the others.
     head = np.zeros((vocab, HIDDEN), np.float32)
     head[EOS + 1 : SMALL_VOCAB] = _normal(random, 0.5, SMALL_VOCAB - EOS - 1, HIDDEN)
     weights = {"lm_head.weight": head, "model.norm.weight": np.ones(HIDDEN, np.float32)}
-    for index in range(2):
+    for index in range(layers):
         prefix = f"model.layers.{index}"
         weights |= layer(random, prefix)
         weights[f"{prefix}.input_layernorm.weight"] = np.ones(HIDDEN, np.float32)

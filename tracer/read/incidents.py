@@ -37,13 +37,20 @@ _OUTCOME_OF_ACTION = {
 class Incident:
     """Its strings come from the trace as they are: pass them through `text.printable`."""
 
-    def __init__(self, hops: list[Record], request: Record | None, ending: Record | None) -> None:
+    def __init__(
+        self,
+        hops: list[Record],
+        request: Record | None,
+        ending: Record | None,
+        birth: Record | None = None,
+    ) -> None:
         if len({hop["host"] for hop in hops}) > 1 and all(hop["step"] is not None for hop in hops):
             hops = sorted(hops, key=lambda hop: hop["step"])  # hosts' clocks may differ
         self.hops = hops  # oldest first, one for each rank that reported
         self.request = request  # the `faulty_request` record
         self.ending = ending  # the `request_outcome` record
-        self._records = records = [*hops, *filter(None, (request, ending))]
+        self.birth = birth  # the `nan_origin` record
+        self._records = records = [*hops, *filter(None, (request, birth, ending))]
         bad = next(filter(is_out_of_range, hops), None)
         self.first = bad or records[0]  # the origin's record, or failing that any
         of_notices = bool(hops) and hops[0]["severity"] == Severity.NOTICE
@@ -108,8 +115,14 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
     request = next((each for each in records if each["event"] == Event.REQUEST), None)
     endings = [each for each in records if each["event"] == Event.OUTCOME]
     real_endings = [each for each in endings if each.get("outcome") != Outcome.PAST_END]
+    real_endings.sort(key=lambda each: each.get("outcome") == Outcome.RECOVERED)  # not for long
     ending = next(iter(real_endings + endings[::-1]), None)
-    found = [Incident(faults, request, ending)] if faults or not notices else []
+    # A later pipeline stage only sees the NaN arrive.
+    births = [each for each in records if each["event"] == Event.NAN_ORIGIN]
+    birth = min(births, key=lambda each: each.get("first_layer") or 0, default=None)
+    found = [Incident(faults, request, ending, birth)] if faults or not notices else []
+    if found and is_being_retried(records):
+        found[0].outcome = Outcome.UNKNOWN.value
     if notices:
         found.append(Incident(notices, request, None if faults else ending))
         if _outcome_of(faults) == Outcome.REQUEST_FAILED:
@@ -117,6 +130,11 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
     for incident in found:
         incident.look_for_a_stop(history)
     return found
+
+
+def is_being_retried(records: list[Record]) -> bool:
+    events = {each["event"] for each in records}
+    return Event.RETRY in events and Event.OUTCOME not in events
 
 
 def _outcome_of(hops: list[Record]) -> str:

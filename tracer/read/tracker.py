@@ -1,13 +1,14 @@
 """Assembles the incidents of a trace that is still being written."""
 
+import math
 import time
 from collections import OrderedDict
 
 from cachetools import LRUCache
 
 from tokensan.tracer.read.history import History
-from tokensan.tracer.read.incidents import Incident, incidents_of, owner_of
-from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record
+from tokensan.tracer.read.incidents import Incident, incidents_of, is_being_retried, owner_of
+from tokensan.tracer.records import ABOUT_THE_RUN, Cause, Event, Record
 
 QUIET_SECONDS = 1.0
 
@@ -30,7 +31,9 @@ class IncidentTracker:
         records, _ = self._open.pop(owner, ([], 0))
         records.append(record)
         self._open[owner] = (records, time.monotonic() if now is None else now)
-        if record["event"] == Event.OUTCOME or len(records) >= self._capacity:
+        # A NaN's origin may come a step after its outcome.
+        is_over = record["event"] == Event.OUTCOME and record["cause"] != Cause.NAN_LOGITS
+        if is_over or len(records) >= self._capacity:
             self._close(owner)
         elif len(self._open) > self._capacity:
             self._close(next(iter(self._open)))
@@ -39,16 +42,19 @@ class IncidentTracker:
         """Return the incidents that have ended, or have been quiet for a second."""
         now = time.monotonic() if now is None else now
         while self._open:
-            owner, (_, last_heard) = next(iter(self._open.items()))
+            owner, (records, last_heard) = next(iter(self._open.items()))
             if now - last_heard < QUIET_SECONDS:
                 break
-            self._close(owner)
+            if is_being_retried(records) and now < math.inf:
+                self._open[owner] = (self._open.pop(owner)[0], now)
+            else:
+                self._close(owner)
         closed, self._closed = self._closed, []
         return closed
 
     def flush(self) -> list[Incident]:
         """Return all the remaining incidents, ended or not."""
-        return self.closed(float("inf"))
+        return self.closed(math.inf)
 
     def _close(self, owner: object) -> None:
         records, _ = self._open.pop(owner)

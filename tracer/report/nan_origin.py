@@ -1,24 +1,41 @@
 """Puts a recorded `nan_origin` into words."""
 
+from tokensan.tracer.records import Outcome
 from tokensan.tracer.report.facts import Diagnosis, Facts
 from tokensan.tracer.text import printable
+
+_SUSPECTS = "suspect the KV cache, a compiled or fused kernel, or the device"
 
 
 def describe_origin(origin: dict[str, object]) -> str:
     """Return where the first non-finite value was made, as far as that was seen."""
-    if not origin.get("module"):
-        return "it did not come back when the sequence was computed again"
-    details = [f"position {origin['position']}"] * (origin.get("position") is not None)
+    details = [f"position {origin.get('position')}"] * (origin.get("position") is not None)
     details += [str(origin.get("dtype"))] * bool(origin.get("dtype"))
-    return printable(f"{origin['module']} ({', '.join(details)})")
+    return printable(_place(origin) + (f" ({', '.join(details)})" if details else ""))
+
+
+def _place(origin: dict[str, object]) -> str:
+    between = origin.get("between")
+    if origin.get("module"):
+        return str(origin["module"])
+    if isinstance(between, list):
+        return f"somewhere between {' and '.join(map(str, between))}"
+    if origin.get("from_prefix_cache"):
+        return "a block from the prefix cache"
+    if origin.get("kind") == "stale_cache":
+        return f"a reused KV block of layer {origin.get('layer')}"
+    return "it did not come back when the sequence was computed again"
 
 
 def diagnose_origin(facts: Facts, origin: dict[str, object]) -> Diagnosis:
     held = f"the logits held NaN or +inf{facts.at_position}"
     module, dtype, kind = (printable(origin.get(name)) for name in ("module", "dtype", "kind"))
     if kind == "weight":
+        weight = f"{held}; the parameter {printable(origin.get('parameter'))} is not finite"
+        if origin.get("affects_everyone"):
+            weight += ". Every request passes it, so this is not the requests' fault"
         return Diagnosis(
-            f"{held}; the parameter {printable(origin.get('parameter'))} is not finite",
+            weight,
             ["look at the checkpoint, its conversion or its training: no input can repair this"],
         )
     if kind == "overflow":
@@ -28,10 +45,21 @@ def diagnose_origin(facts: Facts, origin: dict[str, object]) -> Diagnosis:
             else f"look at the size of the weights and inputs of {module}"
         )
         return Diagnosis(f"{held}; {module} overflowed {dtype}, from finite inputs", [step])
-    if kind == "transient":
+    if kind == "stale_cache":
         return Diagnosis(
-            f"{held}, but not when the sequence was computed again with no cache",
-            ["suspect the KV cache, a compiled or fused kernel, or the device"],
+            f"{held}; its KV blocks held a NaN that it had not written, and its own token is sound",
+            ["look for an earlier NaN on this server; policies drop and clamp zero such blocks"],
+        )
+    if kind == "transient":
+        steps = [_SUSPECTS]
+        if not facts.is_call and facts.incident.outcome == Outcome.REQUEST_FAILED:
+            steps.append("with --recover, such a request is computed once more before it fails")
+        return Diagnosis(f"{held}, but not when it was computed again, eagerly and alone", steps)
+    if not origin.get("module"):
+        return Diagnosis(
+            f"{held}; no weight near its origin is broken, and it could not be computed again",
+            ["run the prompt in transformers under tokensan, which names the module"]
+            + ["try bfloat16: an overflow could do this"] * (dtype == "float16"),
         )
     return Diagnosis(
         f"{held}; {module} made a NaN from finite inputs",

@@ -14,7 +14,7 @@ _SAME_HOP = ("event", "step", "position", "value", "model_role", "action")
 _WRITES = (Event.ROTATION, Event.ASYNC_OUTPUT, Event.ASYNC_DRAFTS, Event.MODEL_INPUTS)
 _BROUGHT = (Event.PARAMETERS, Event.PROMPT, Event.PENALTIES)
 _ALWAYS_THE_DRAFTERS = (Event.NEXT_TOKEN, Event.ROTATION, Event.DRAFT_OUTPUT, Event.ASYNC_DRAFTS)
-_CONTAINED = (Outcome.REQUEST_FAILED, Outcome.CONTINUED)
+_CONTAINED = (Outcome.REQUEST_FAILED, Outcome.CONTINUED, Outcome.RECOVERED)
 _LOGITS_ROWS = {"-inf": "all -inf", "inf": "+inf", "nan": "NaN"}
 _ACTIONS: dict[str | None, str] = {
     Action.CLAMPED: "clamped",
@@ -26,6 +26,7 @@ _ACTIONS: dict[str | None, str] = {
 _OUTCOMES: dict[str, tuple[str, str]] = {  # for a request, and for a call
     Outcome.REQUEST_FAILED: ("only this request failed", "the call failed"),
     Outcome.CONTINUED: ("the request went on, with no delivered token affected", "made safe"),
+    Outcome.RECOVERED: ("the request was computed again from its valid tokens, and went on",) * 2,
     Outcome.CLAMPED: (
         "the request went on with a substitute, so its text may be wrong",
         "the id was clamped, so the result may be wrong",

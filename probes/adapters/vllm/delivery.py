@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tokensan.probes import Verdict
+
 # What `Delivery` calls, as the scheduler's module names it.
 NEEDED_TO_FAIL = (
     "Scheduler.finish_requests",
@@ -21,9 +23,9 @@ NEEDED_TO_EVICT = ("KVCacheManager.get_block_ids", "KVCacheManager.evict_blocks"
 
 
 class Delivery:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, state: Any) -> None:
         self.outputs: dict[int, Any] = {}  # of `update_from_output`, by client
-        self._scheduler = scheduler
+        self._scheduler, self._state = scheduler, state
         self._before: dict[str, tuple[Any, int]] = {}
         self._evicted: set[int] = set()
         self._failures: list[tuple[int, Any]] = []
@@ -36,8 +38,8 @@ class Delivery:
         return True
 
     def delivered(self, request_id: str) -> int:
-        request, before = self._before[request_id]
-        return int(request.num_output_tokens - before)
+        request, before = self._before.get(request_id, (None, 0))
+        return int(request.num_output_tokens - before) if request else 0
 
     def progress(self) -> Iterator[tuple[str, int, bool]]:
         for output in (each for batch in self.outputs.values() for each in batch.outputs):
@@ -56,6 +58,25 @@ class Delivery:
             blocks = {block for group in cache.get_block_ids(request_id) for block in group}
             cache.evict_blocks(blocks)
             self._evicted |= blocks
+
+    def examine(self, request_id: str, verdict: Verdict) -> bool:
+        if self.is_running(request_id):
+            self._state.orders.examine(self._scheduler.requests[request_id], verdict)
+        return True
+
+    def scrub(self, request_id: str) -> None:
+        if self.is_running(request_id):
+            self._state.orders.poison(request_id)
+
+    def shares_poison(self, request_id: str) -> bool:
+        return bool(self._state.orders.holds_foreign_poison(request_id))
+
+    def retry(self, request_id: str) -> int | None:
+        request, last_step = self._scheduler.requests.get(request_id), self._state.ledger.steps
+        if request not in self._scheduler.running:
+            return None
+        self._state.sharers.preempt(request, self._scheduler, last_step)
+        return int(last_step)
 
     def fail(self, request_id: str, reason: str) -> None:
         """Finish the request, and make its last output: `finish_requests` tells no client."""

@@ -22,13 +22,12 @@ class Envelope(NamedTuple):
     stamp: Stamp | None = None
     traceparents: Mapping[str, str] = {}  # of the step's new requests
     tokenizer_size: int = sys.maxsize  # only the scheduler has a tokenizer
+    orders: tuple[Any, ...] = ()  # about NaNs, from the `OrderBook`
 
 
-def put_envelope(
-    scheduler_output: Any, stamp: Stamp, traceparents: dict[str, str], tokenizer_size: int
-) -> None:
+def put_envelope(scheduler_output: Any, stamp: Stamp, *rest: Any) -> None:
     # Plain tuples, which a worker without tokensan can still unpickle.
-    setattr(scheduler_output, _STAMP, (tuple(stamp), traceparents, tokenizer_size))
+    setattr(scheduler_output, _STAMP, (tuple(stamp), *rest))
 
 
 def read_envelope(scheduler_output: Any) -> Envelope:

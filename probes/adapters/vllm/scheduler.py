@@ -6,6 +6,7 @@ from typing import Any
 from tokensan.probes import Call, Coverage, Ledger, Probe, announce, coverage
 from tokensan.probes.adapters.vllm import messages
 from tokensan.probes.adapters.vllm.delivery import NEEDED_TO_EVICT, NEEDED_TO_FAIL, Delivery
+from tokensan.probes.adapters.vllm.nan import orders
 from tokensan.probes.adapters.vllm.requests import client_id
 from tokensan.probes.adapters.vllm.sharers import Sharers
 
@@ -29,6 +30,7 @@ class _State:
         self.awaits_answer = True
         self.ledger = Ledger(other_ranks=has_other_ranks)
         self.sharers = Sharers()
+        self.orders = orders.OrderBook(scheduler)
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
 
@@ -55,10 +57,11 @@ def stamp(call: Call) -> None:
         headers = scheduler.requests[new.req_id].trace_headers
         if headers and "traceparent" in headers:
             traceparents[new.req_id] = headers["traceparent"]
-    messages.put_envelope(call.result, state.ledger.stamp(), traceparents, state.tokenizer_size)
+    stamp, for_workers = state.ledger.stamp(), state.orders.take()
+    messages.put_envelope(call.result, stamp, traceparents, state.tokenizer_size, for_workers)
     # Blocks enter the prefix cache as they are scheduled.
     for request_id in state.ledger.tainted():
-        Delivery(scheduler).evict(request_id)
+        Delivery(scheduler, state).evict(request_id)
 
 
 def before_delivery(call: Call) -> None:
@@ -67,7 +70,7 @@ def before_delivery(call: Call) -> None:
     stamp = messages.read_envelope(call["scheduler_output"]).stamp
     if state is None or stamp is None:
         return
-    answer, delivery = messages.take_verdicts(output), Delivery(scheduler)
+    answer, delivery = messages.take_verdicts(output), Delivery(scheduler, state)
     if state.awaits_answer and output.req_ids:
         state.awaits_answer = False
         if answer is None:
@@ -112,4 +115,5 @@ PROBES = [
         needs=NEEDED_TO_FAIL,
     ),
     Probe("cache eviction", MODULE, "Scheduler._preempt_request", needs=NEEDED_TO_EVICT),
+    orders.PROBE,
 ]

@@ -25,7 +25,7 @@ class Sharers:
                     blocks = _blocks(request.request_id, scheduler)
                     if request.request_id != verdict.request_id and blocks & tainted:
                         scheduler.kv_cache_manager.evict_blocks(blocks)
-                        self._preempt(request, scheduler, last_step)
+                        self.preempt(request, scheduler, last_step)
 
     def hide_stale_rows(self, scheduler_output: Any, step: int) -> None:
         """Unschedule preempted requests, so that `update_from_output` skips their rows."""
@@ -38,7 +38,7 @@ class Sharers:
             }
             self._stale_until = {each: last for each, last in stale.items() if last > step}
 
-    def _preempt(self, request: Any, scheduler: Any, last_step: int) -> None:
+    def preempt(self, request: Any, scheduler: Any, last_step: int) -> None:
         """Preempt a running request, as vLLM's `reset_prefix_cache` does."""
         scheduler.running.remove(request)
         if "drop_stale_output" in inspect.signature(scheduler._preempt_request).parameters:

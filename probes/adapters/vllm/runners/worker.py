@@ -7,8 +7,20 @@ from typing import Any
 
 import torch
 
-from tokensan.probes import Adapter, Batch, Call, Ledger, Probe, Site, Stage, Step, current_step
+from tokensan.probes import (
+    Adapter,
+    Batch,
+    Call,
+    Ledger,
+    Probe,
+    Site,
+    Stage,
+    Step,
+    contained,
+    current_step,
+)
 from tokensan.probes.adapters.vllm import messages
+from tokensan.probes.adapters.vllm.nan import evidence
 from tokensan.probes.adapters.vllm.requests import RequestBook
 from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
 
@@ -16,6 +28,7 @@ _GPU_WORKER = "vllm.v1.worker.gpu_worker"
 _GROUPS = "vllm.distributed.parallel_state"
 _ATTRIBUTE = "tokensan_worker"
 _PENDING = "tokensan_step"
+_carry_out = contained("KV scrubbing", evidence.carry_out)
 
 
 class Worker:
@@ -54,6 +67,7 @@ class Worker:
         self._output_site = output_site
         self._book = RequestBook(model)
         self._envelope = messages.Envelope()
+        self._examiner = evidence.new_examiner()
         self._has_answered = False
         self._stages = stages | {Stage.OUTPUT} if stages and returns_output else stages
         self.session = adapter.session(
@@ -78,6 +92,9 @@ class Worker:
         self.previous_step = self.step or self.previous_step
         self.step = self.exempt = None
         envelope = messages.read_envelope(scheduler_output)
+        if envelope.orders:
+            with self.session.dummy:
+                _carry_out(envelope.orders, self.runner, self._examiner)
         scheduled = scheduler_output.num_scheduled_tokens
         if new_requests := self._book.update(scheduler_output, envelope.traceparents):
             self.session.new_requests(new_requests)
@@ -120,7 +137,7 @@ class Worker:
 
     def deliver(self, step: Step, output: Any) -> None:
         """Put a step's verdicts on its output. The host has waited for that, so nothing syncs."""
-        stamp, _, tokenizer_size = self._envelope
+        stamp, tokenizer_size = self._envelope.stamp, self._envelope.tokenizer_size
         try:
             rows = output.sampled_token_ids or ()
             step.check_output(

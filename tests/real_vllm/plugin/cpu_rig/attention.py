@@ -1,5 +1,6 @@
 """Paged attention in plain PyTorch, one request at a time."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -78,8 +79,8 @@ class RigAttention(backend.AttentionImpl):
             if start == end or length == 0:
                 continue
             blocks = batch.block_table[row, : -(-length // block_size)]
-            history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
-            keys, values = history.chunk(2, dim=-1)
+            pages = kv_cache[blocks].transpose(0, 1).flatten(1, 2)
+            keys, values = pages[:, :length].chunk(2, dim=-1)
             visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
             attended = scaled_dot_product_attention(
                 query[start:end].transpose(0, 1),
@@ -89,6 +90,8 @@ class RigAttention(backend.AttentionImpl):
                 scale=self.scale,
                 enable_gqa=True,
             )
+            if os.environ.get("CPU_RIG_WHOLE_PAGES"):  # as FlashAttention 3 masks unused slots
+                attended += (0 * pages[:, length:]).sum()
             output[start:end] = attended.transpose(0, 1).reshape(output[start:end].shape)
 
 

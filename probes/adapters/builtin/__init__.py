@@ -14,6 +14,7 @@ from tokensan.probes import (
     Batch,
     Coverage,
     Event,
+    Examiner,
     Ledger,
     Request,
     Rows,
@@ -25,6 +26,7 @@ from tokensan.probes import (
     contained,
     current_policy,
 )
+from tokensan.probes.adapters.builtin.evidence import RequestCache
 
 OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "Runner._update_async_output_token_ids")
 DRAFT_IDS = Site(Event.ASYNC_DRAFTS, "Runner._update_async_spec_token_ids", drafter=True)
@@ -69,6 +71,24 @@ class BuiltinAdapter(Adapter):
 ADAPTER = BuiltinAdapter("the built-in engine", [])
 
 
+class _Scheduler:
+    """The engine's scheduler, which has the ledger's other methods itself."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._examiner = engine, Examiner()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine.scheduler, name)
+
+    def examine(self, request_id: str, verdict: Verdict) -> bool:
+        request = self.requests.get(request_id)
+        if request is not None and request.blocks and verdict.position is not None:
+            length = len(request.prompt) + verdict.position
+            if length <= len(request.token_ids):
+                self._examiner.examine(verdict, RequestCache(self._engine, request, length))
+        return False
+
+
 class Listener:
     def __init__(self, engine: Any) -> None:
         self._bound: int = engine.vocab_size
@@ -84,6 +104,7 @@ class Listener:
             max_sampled_width=engine.config.num_drafts + 1,
         )
         self._ledger = Ledger()
+        self._scheduler: Any = _Scheduler(engine)
         self._requests = engine.scheduler.requests
         self._steps: deque[tuple[Step, dict[str, Any]]] = deque(maxlen=_LINGER_STEPS)
         self._step = self._session.dummy
@@ -149,10 +170,10 @@ class Listener:
     def before_delivery(self, scheduler: Any) -> None:
         verdicts, self._verdicts = self._verdicts, []
         self._at_fault = {each.request_id for each in verdicts if each.blames}
-        self._ledger.before_delivery(verdicts, scheduler)
+        self._ledger.before_delivery(verdicts, self._scheduler)
 
     def after_delivery(self, scheduler: Any) -> None:
-        self._ledger.after_delivery(scheduler)
+        self._ledger.after_delivery(self._scheduler)
 
     def request_end(self, request: Any, finish_reason: str | None) -> None:
         if finish_reason == "error":

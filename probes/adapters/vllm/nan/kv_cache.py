@@ -1,0 +1,59 @@
+"""Reads and zeroes blocks of vLLM's KV cache, in the layouts of its attention backends."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def groups_of(runner: Any) -> Iterator[tuple[int, Any, str, Any]]:
+    """Yield the group number, spec, name and module of each layer that has a cache."""
+    modules = runner.vllm_config.compilation_config.static_forward_context
+    for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        for name in group.layer_names:
+            if name in modules and tensors_of(modules[name]):
+                yield number, group.kv_cache_spec, name, modules[name]
+
+
+def tensors_of(module: Any) -> list[Tensor]:
+    """Return a layer's cache, or its recurrent states."""
+
+    def leaves(value: Any) -> list[Tensor]:
+        if isinstance(value, list | tuple):
+            return [leaf for each in value for leaf in leaves(each)]
+        return [value] if isinstance(value, Tensor) and value.numel() else []
+
+    return leaves(getattr(module, "kv_cache", None))
+
+
+def by_block(cache: Tensor, num_blocks: int) -> Tensor:
+    """Return a view whose first dimension is the scheduler's block, and second the kernel's."""
+    if cache.dim() > 2 and len(cache) == 2 and cache.shape[1] % num_blocks == 0:
+        cache = cache.transpose(0, 1)  # FlashAttention once had keys and values outermost
+    return torch.unflatten(cache, 0, (num_blocks, -1))
+
+
+def zero(cache: Tensor, num_blocks: int, blocks: Tensor) -> None:
+    as_bytes = cache.view(torch.uint8) if cache.itemsize == 1 else cache  # fp8 has no `index_fill_`
+    by_block(as_bytes, num_blocks).index_fill_(0, blocks, 0)
+
+
+def read(cache: Tensor, num_blocks: int, blocks: Sequence[int], spec: Any) -> Tensor | None:
+    """Return [positions, KV heads, keys and then values], or None if the layout is not known.
+
+    An fp8 cache is never read: its writes turn an infinity into a number, which hides the birth.
+    """
+    if not cache.is_floating_point() or cache.itemsize == 1:
+        return None
+    pages = by_block(cache, num_blocks)[list(blocks)].flatten(0, 1)
+    slots = spec.block_size * num_blocks // by_block(cache, num_blocks).shape[:2].numel()
+    heads, size = spec.num_kv_heads, spec.head_size
+    both = size + (getattr(spec, "head_size_v", None) or size)
+    if pages.shape[1:] == (2, slots, heads, size):  # FlashAttention and FlashInfer, to 0.24
+        return pages.permute(0, 2, 3, 1, 4).flatten(3).flatten(0, 1)
+    if pages.shape[1:] == (heads, slots, both):
+        return pages.transpose(1, 2).flatten(0, 1)
+    if pages.shape[1:] == (slots, size):  # MLA's latent
+        return pages.flatten(0, 1)[:, None]
+    return None

@@ -1,0 +1,1 @@
+"""Finds where a NaN was born."""

@@ -1,0 +1,47 @@
+"""What the guard asks of an engine's scheduler."""
+
+import sys
+from collections.abc import Iterable
+from typing import Protocol
+
+from tokensan.probes.guard.sites import Verdict
+
+
+class Scheduler(Protocol):
+    """A subclass needs only the first two methods."""
+
+    def is_running(self, request_id: str) -> bool: ...
+
+    def fail(self, request_id: str, reason: str) -> None:
+        """End the request with finish reason `error`, and give it none of this step's tokens."""
+
+    def delivered(self, request_id: str) -> int:
+        """Return how many of this step's tokens the request took."""
+        return sys.maxsize
+
+    def evict(self, request_id: str) -> None:
+        """Take its blocks out of the prefix cache, also those that this step goes on to add."""
+        return
+
+    def progress(self) -> Iterable[tuple[str, int, bool]]:
+        """Return (id, output tokens so far, finished) for each request that this step served.
+
+        The breaker asks, and only while it suspects that the server is broken.
+        """
+        return ()
+
+    def examine(self, request_id: str, verdict: Verdict) -> bool:
+        """Have an `Examiner` look for a NaN's origin. Return True if that waits for a step."""
+        return False
+
+    def scrub(self, request_id: str) -> None:
+        """Zero the request's blocks before another request gets them."""
+        return
+
+    def retry(self, request_id: str) -> int | None:
+        """Preempt the request, and discard its rows in flight. Return their last step's number."""
+        return None
+
+    def shares_poison(self, request_id: str) -> bool:
+        """Return whether it holds a block that `scrub` was asked to zero for another request."""
+        return False

@@ -1,0 +1,143 @@
+"""A NaN in the built-in engine is traced to its origin, and its request healed."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engine, write_tiny_model
+from tests.support.traces import assemble
+from tests.support.wrapped import stored
+from tokensan.probes.errors import InvalidTokenError
+from tokensan.probes.guard import ledger
+from tokensan.tracer.report.text_report import render_incident
+
+LAYERS = 6
+SHORT = BYSTANDER | {"max_tokens": 10, "prompt": [*range(300, 320)]}
+MODULES = [f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj", "k_norm")]
+MODULES += ["mlp.up_proj", "mlp.down_proj", "input_layernorm", "post_attention_layernorm"]
+
+
+def edited(folder, edit):
+    path = write_tiny_model(folder / "model", layers=LAYERS) / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    edit(weights)
+    save_file(weights, path)
+    return path.parent
+
+
+def with_nan(folder, name, index=3):
+    return edited(folder, lambda weights: weights[name][index].fill_(torch.nan))
+
+
+def incidents(folder):
+    return [incident for incident in assemble(stored(folder)) if not incident.is_notice]
+
+
+def origin_in(model, folder, policy="drop", **options):
+    with guarded(folder, policy) as guard:
+        generate(guard(new_engine(model, **options)), SHORT)
+    assert stored(folder, "probe_error") == []
+    return incidents(folder)[0].detail("nan_origin")
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_nan_weight_is_named(tmp_path, seed):
+    layer, module = random.Random(seed).randrange(LAYERS), MODULES[seed % len(MODULES)]
+    model = with_nan(tmp_path, f"model.layers.{layer}.{module}.weight")
+    assert origin_in(model, tmp_path, ["drop", "clamp", "trace"][seed % 3]) == {
+        "layer": layer,
+        "position": 0,
+        "module": f"layers.{layer}.{module}",
+        "parameter": f"layers.{layer}.{module}.weight",
+        "kind": "weight",
+        "dtype": "float32",
+        "affects_everyone": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "position"), [("model.embed_tokens", 307, 7), ("lm_head", 5, 19)]
+)
+def test_a_nan_in_the_embedding_or_the_head_has_no_layer(tmp_path, name, index, position):
+    origin = origin_in(with_nan(tmp_path, f"{name}.weight", index), tmp_path)
+    assert (origin["layer"], origin["position"], origin["kind"]) == (None, position, "weight")
+    assert origin["module"] == name.removeprefix("model.")
+    assert origin.get("affects_everyone", False) == (name == "lm_head")
+
+
+def test_an_overflow_is_told_from_a_broken_weight(tmp_path):
+    def enlarge(weights):
+        weights["model.layers.3.mlp.up_proj.weight"] *= 1000
+        weights["model.layers.3.mlp.down_proj.weight"] *= 1000
+
+    origin = origin_in(edited(tmp_path, enlarge), tmp_path, dtype="float16")
+    assert (origin["layer"], origin["kind"], origin["dtype"]) == (3, "overflow", "float16")
+    assert (origin["module"], origin["parameter"]) == ("layers.3.mlp.down_proj", None)
+
+
+def test_assert_raises_with_the_origin_on_record(tmp_path):
+    with pytest.raises(InvalidTokenError):
+        origin_in(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"), tmp_path, "assert")
+    assert incidents(tmp_path)[0].detail("nan_origin")["layer"] == 2
+
+
+def test_a_server_that_is_broken_for_everyone_is_diagnosed_once(tmp_path, monkeypatch):
+    engine = new_engine(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"))
+    replays, watched = [], engine.model.watched
+    monkeypatch.setattr(engine.model, "watched", lambda see: replays.append(1) or watched(see))
+    monkeypatch.setattr(ledger, "EXAMINATIONS_PER_SECOND", 0)
+    with guarded(tmp_path, "drop") as guard:
+        generate(guard(engine), *({**SHORT, "prompt": [n + 5] * 3} for n in range(50)))
+    explained = [each for each in incidents(tmp_path) if each.birth]
+    assert (len(replays), len(explained)) == (1, ledger.EXAMINATION_BURST)
+    assert "not the requests' fault" in render_incident(explained[-1])
+
+
+def break_once(engine, due):
+    """`due` maps a client's id to the output length at which its KV gets a NaN."""
+
+    def step_end():
+        for request in engine.scheduler.running:
+            times = due.get(request.origin.client_id)
+            if times and request.num_generated >= times[0] and request.steps_in_flight:
+                times.pop(0)
+                engine.cache[-1][request.blocks[0] * engine.config.block_size, -1] = torch.nan
+
+    listen(engine, step_end=step_end)
+    return engine
+
+
+@pytest.mark.parametrize("recover", ["0", "1"])
+def test_every_request_with_a_one_off_nan_is_healed(model, drafter, loop, tmp_path, recover):
+    dice = random.Random(0)
+    bodies = [SHORT | {"prompt": [n + 5] * 5, "max_tokens": 20} for n in range(40)]
+    due = {f"r{n}": [dice.randrange(5)] for n in dice.sample(range(40), 4)}
+    expected = [each.token_ids for each in generate(new_engine(model), *bodies)]
+    engine = break_once(new_engine(model, max_num_seqs=8, **drafter, **loop), due)
+    with guarded(tmp_path, "drop", TOKENSAN_RECOVER=recover) as guard:
+        outputs = generate(guard(engine), *bodies)
+    harmed = {f"r{n}" for n, each in enumerate(outputs) if each.token_ids != expected[n]}
+    assert harmed == (set() if recover == "1" else due.keys())
+    outcome = "recovered" if recover == "1" else "request_failed"
+    found = incidents(tmp_path)
+    assert {each.request_id: each.outcome for each in found} == dict.fromkeys(due, outcome)
+    assert {each.detail("nan_origin")["kind"] for each in found} == {"transient"}
+    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+
+
+def test_a_request_is_computed_again_only_once(model, tmp_path):
+    engine = break_once(new_engine(model, async_scheduling=False), {"r0": [2, 6]})
+    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+        (output,) = generate(guard(engine), SHORT)
+    assert (output.finish_reason, engine.scheduler.num_preemptions) == ("error", 1)
+    assert [each.outcome for each in incidents(tmp_path)] == ["request_failed"]
+
+
+def test_a_masked_row_is_never_retried(model, tmp_path):
+    engine = new_engine(model)
+    listen(engine, logits=lambda logits, last: logits.fill_(-torch.inf))
+    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+        (output,) = generate(guard(engine), SHORT)
+    assert (output.finish_reason, engine.scheduler.num_preemptions) == ("error", 0)

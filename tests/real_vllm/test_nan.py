@@ -1,0 +1,189 @@
+"""A NaN in real vLLM: its origin is found, its blocks are zeroed, and its request is healed."""
+
+import random
+
+import pytest
+
+from tests.real_vllm import checkpoints, checks
+from tests.real_vllm.engines import EngineDied
+from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.traffic import bystander, victim
+
+LAYERS = 6
+PROMPT = [*range(300, 320)]
+INSIDE = "tests.real_vllm.inside.nan"
+MODULES = ["self_attn.qkv_proj", "self_attn.o_proj", "self_attn.k_norm", "mlp.gate_up_proj"]
+MODULES += ["mlp.down_proj", "input_layernorm", "post_attention_layernorm"]
+WHOLE_PAGES = {"CPU_RIG_WHOLE_PAGES": "1"}
+runners = pytest.mark.parametrize("runner", [V1_17, V2_35])
+
+
+@pytest.fixture
+def deep(start):
+    def start_engine(runner, policy="drop", environment=None, **options):
+        environment = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", **(environment or {})}
+        return start(runner, policy, environment, model=checkpoints.deep(), **options)
+
+    return start_engine
+
+
+def plant(engine, how, **arguments):
+    engine.call(f"{INSIDE}:plant", how=how, **arguments)
+
+
+def origins(engine, *faults):
+    """Plants each fault in turn, and gives the `nan_origin` of a request that meets it."""
+    requests = [victim(prompt=PROMPT, max_tokens=2) for _ in faults]
+    for fault, request in zip(faults, requests, strict=True):
+        plant(engine, **fault)
+        engine.run(request)
+    checks.assert_guard_is_sound(engine.trace)
+    found = {each["request_id"]: each.get("nan_origin") for each in engine.trace.incidents()}
+    return [found.get(request["request_id"]) for request in requests]
+
+
+def fields(origin, *names):
+    return origin and tuple(origin[name] for name in names)
+
+
+def weight_sweep(layers=range(LAYERS), seed=0):
+    dice = random.Random(seed)
+    places = [(dice.choice(layers), module) for module in MODULES]
+    places += [(layer, dice.choice(MODULES)) for layer in layers]
+    return [(layer, f"model.layers.{layer}.{module}.weight") for layer, module in places]
+
+
+def assert_weights_are_named(engine, sweep, **where):
+    found = origins(engine, *({"how": "weight", "name": name, **where} for _, name in sweep))
+    assert [fields(each, "layer", "parameter") for each in found] == sweep
+    assert {each["kind"] for each in found} == {"weight"}
+    return found
+
+
+@pytest.mark.parametrize("runner", [V1_17, V1_24, V2_24, V2_35])
+def test_a_nan_weight_is_named(deep, runner):
+    engine = deep(runner)
+    found = assert_weights_are_named(engine, weight_sweep())
+    assert {fields(each, "position", "affects_everyone") for each in found} == {(0, True)}
+    assert "not the requests' fault" in " ".join(engine.trace.explain().split())
+
+
+@runners
+@pytest.mark.parametrize("policy", ["drop", "clamp", "trace"])
+def test_the_embedding_the_head_and_one_off_nans(deep, runner, policy):
+    dice = random.Random(policy)
+    rows = [dice.randrange(1, 19) for _ in range(2)]
+    one_offs = [(dice.randrange(LAYERS - 1), dice.randrange(20)) for _ in range(4)]
+    found = origins(
+        deep(runner, policy),
+        *({"how": "weight", "name": "model.embed_tokens.weight", "index": 300 + n} for n in rows),
+        {"how": "weight", "name": "lm_head.weight"},
+        *(
+            {
+                "how": "one_off",
+                "module": f"model.layers.{layer}.{dice.choice(['mlp', 'self_attn.o_proj'])}",
+                "faults": [(300 + position, position)],
+            }
+            for layer, position in one_offs
+        ),
+    )
+    assert [fields(each, "layer", "position", "module", "kind") for each in found] == [
+        *((None, row, "model.embed_tokens", "weight") for row in rows),
+        (None, 19, "lm_head", "weight"),
+        *((layer, position, None, "transient") for layer, position in one_offs),
+    ]
+    assert all("between" in each for each in found[3:])
+
+
+@runners
+def test_an_overflow_and_a_stale_block(deep, runner):
+    layers = random.Random(0).sample(range(LAYERS), 4)
+    found = origins(
+        deep(runner, environment=WHOLE_PAGES, dtype="float16"),
+        *({"how": "large_weights", "layer": layer} for layer in layers),
+        *({"how": "stale", "layer": layer} for layer in layers),
+    )
+    assert [fields(each, "layer", "kind", "parameter", "dtype") for each in found] == [
+        (layer, kind, None, "float16") for kind in ("overflow", "stale_cache") for layer in layers
+    ]
+
+
+@runners
+def test_assert_raises_with_the_origin_on_record(deep, runner):
+    engine = deep(runner, "assert")
+    plant(engine, "weight", name="model.layers.4.mlp.down_proj.weight")
+    with pytest.raises(EngineDied) as death:
+        engine.run(victim())
+    (incident,) = engine.trace.incidents()
+    assert (death.value.kind, incident["outcome"]) == ("InvalidTokenError", "raised")
+    assert incident["nan_origin"]["layer"] == 4
+
+
+@runners
+def test_a_weight_on_one_tensor_parallel_rank(deep, runner):
+    engine = deep(runner, tensor_parallel_size=2)
+    sweep = [each for each in weight_sweep() if "norm" not in each[1]][:5]
+    assert_weights_are_named(engine, sweep, rank=1)
+    assert engine.call(f"{INSIDE}:broken_entries") == 0
+
+
+@runners
+def test_a_weight_on_either_pipeline_stage(deep, runner):
+    environment = {"CPU_RIG_WARM_UP": "1"} if runner.generation == 1 else {}
+    engine = deep(runner, environment=environment, pipeline_parallel_size=2)
+    assert_weights_are_named(engine, weight_sweep()[-LAYERS:])
+    assert engine.call(f"{INSIDE}:broken_entries") == 0
+
+
+@runners
+@pytest.mark.parametrize(
+    ("policy", "drafter"), [(None, None), ("drop", None), ("clamp", None), ("drop", "eagle")]
+)
+def test_freed_blocks_harm_later_requests_only_without_the_guard(deep, runner, policy, drafter):
+    options = {"num_gpu_blocks_override": 12, "max_model_len": 96, "drafter": drafter}
+    engine = deep(runner, policy, WHOLE_PAGES, **options)
+    later = [bystander(prompt=[400 + n] * 5, max_tokens=3) for n in range(4)]
+    expected = checks.tokens(engine.run(*later))
+    plant(engine, "weight", name="model.embed_tokens.weight", index=300)
+    engine.run(*(victim(prompt=[300, *[500 + n] * 70], max_tokens=3) for n in range(2)))
+    pairs = zip(checks.tokens(engine.run(*later)), expected, strict=True)
+    harmed = sum(got != wanted for got, wanted in pairs)
+    assert (harmed > 0) == (engine.call(f"{INSIDE}:broken_entries") > 0) == (policy is None)
+
+
+@runners
+def test_sharers_of_a_prefix_are_unharmed(deep, runner):
+    """One shares only the sound first block, and the other also the one with the NaN."""
+    engine, prompt = deep(runner, environment=WHOLE_PAGES), [*range(300, 334)]
+    sharers = [bystander(prompt=prompt[:17]), bystander(prompt=prompt, join_at=1)]
+    expected = checks.tokens(engine.run(*sharers))
+    plant(engine, "one_off", module="model.layers.1.mlp", faults=[(320, 20)])
+    faulty, *others = engine.run(victim(prompt=prompt), *sharers)
+    checks.assert_failed_by_guard(faulty)
+    assert checks.tokens(others) == expected
+    assert engine.call(f"{INSIDE}:broken_entries") == engine.call("blocks_in_use") == 0
+
+
+@runners
+@pytest.mark.parametrize(
+    "options", [{}, {"drafter": "eagle", "drafts": 2}, {"async_scheduling": False}], ids=str
+)
+def test_one_off_nans_are_healed_and_a_lasting_one_is_not(deep, runner, options):
+    engine = deep(runner, environment=WHOLE_PAGES | {"TOKENSAN_RECOVER": "1"}, **options)
+    count, dice = 10 if options else 40, random.Random(0)
+    requests = [victim(prompt=[400 + n] * (3 + n % 7), max_tokens=5) for n in range(count)]
+    expected = engine.run(*requests, step_limit=200)
+    faults = {}
+    for n in dice.sample(range(count), max(count // 10, 2)):
+        sequence = requests[n]["prompt"] + expected[n].token_ids
+        position = len(sequence) - dice.choice([3, 4, 5, 6, 7])
+        faults[requests[n]["request_id"]] = sequence[position], position
+    plant(engine, "one_off", module="model.layers.2.mlp", faults=[*faults.values()])
+    assert checks.tokens(engine.run(*requests, step_limit=200)) == checks.tokens(expected)
+    assert [each["outcome"] for each in engine.trace.incidents()] == ["recovered"] * len(faults)
+
+    plant(engine, "weight", name="model.layers.1.mlp.down_proj.weight")
+    checks.assert_failed_by_guard(*engine.run(lasting := victim()))
+    assert engine.trace.incidents(lasting["request_id"])[0]["outcome"] == "request_failed"
+    assert engine.call("blocks_in_use") == 0
+    checks.assert_guard_is_sound(engine.trace)
