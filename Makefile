@@ -29,11 +29,15 @@ lint: $(READY) $(LINKS)
 	$(BIN)/python scripts/check_imports.py
 
 # The official vLLM wheels on the CPU: see docs/vllm-rigs.md.
-.PHONY: test-vllm demo-vllm
+.PHONY: test-vllm test-wide demo-vllm
 
 test-vllm: $(READY)
 	$(PYTHON) -m tests.real_vllm.build
-	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm
+	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m 'not wide'
+
+test-wide: $(READY)
+	$(PYTHON) -m tests.real_vllm.build
+	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m wide
 
 demo-vllm:
 	$(PYTHON) -m tests.real_vllm.build 0.17.1
@@ -55,6 +59,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.programs
+	$(BIN)/python -m benchmarks.nan
 	$(PYTHON) -m tests.real_vllm.build 0.17.1 0.35.0
 	$(BIN)/python -m benchmarks.host_time
 

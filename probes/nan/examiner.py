@@ -41,7 +41,7 @@ class Evidence(Protocol):
     layers: Sequence[int]  # the decoder layers of this pipeline stage
     length: int  # positions, up to the one whose logits were NaN
     is_last_stage: bool = True
-    cached_tokens: int = 0  # it took these from the prefix cache
+    inherited_tokens: int = 0  # from the prefix cache, and from a request that had a NaN
 
     def cache(self, layer: int) -> Tensor:
         """Return [positions, KV heads, keys and then values]. Slots past `length` are stale."""
@@ -209,7 +209,7 @@ def _clues(evidence: Evidence, entry: _Break | None, is_clean: bool) -> Origin:
         if name := first_broken(suspects):
             found = {"layer": layer_of(name), "module": name.rpartition(".")[0], "parameter": name}
             return seen | found | {"kind": "weight"}
-    elif entry is not None and entry.position < evidence.cached_tokens:
+    elif entry is not None and entry.position < evidence.inherited_tokens:
         return seen | {"kind": "stale_cache", "from_prefix_cache": True}
     elif before in layers and not evidence.cache(before)[evidence.length :].isfinite().all():
         # Slots that this request never wrote, in the layer whose output was the first to break.

@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engine, write_tiny_model
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
+from tokensan.exporters.spans import SpanBuilder
 from tokensan.probes.errors import InvalidTokenError
 from tokensan.probes.guard import ledger
+from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.report.text_report import render_incident
 
 LAYERS = 6
@@ -141,3 +143,19 @@ def test_a_masked_row_is_never_retried(model, tmp_path):
     with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
         (output,) = generate(guard(engine), SHORT)
     assert (output.finish_reason, engine.scheduler.num_preemptions) == ("error", 0)
+
+
+def test_a_live_export_waits_for_the_second_try_and_shows_the_origin_first(model, tmp_path):
+    engine = break_once(new_engine(model), {"r0": [2]})
+    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+        generate(guard(engine), SHORT)
+    tracker = IncidentTracker()
+    for record in stored(tmp_path):
+        if record["event"] == "request_outcome":
+            assert tracker.closed(now=60) == []
+        tracker.add(record, now=0)
+    closed = [each for each in tracker.closed(now=120) if not each.is_notice]
+    spans = SpanBuilder().of_incident(*closed, tracker.history)
+    root, first, *_ = sorted(spans, key=lambda span: (span.start, -span.duration))
+    assert root.tags["tokensan.outcome"] == "recovered"
+    assert (first.name, first.tags["tokensan.nan_origin.position"]) == ("nan_origin", 0)

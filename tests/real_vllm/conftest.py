@@ -15,6 +15,14 @@ def pytest_make_parametrize_id(val):
     return str(val) if isinstance(val, Runner) else None
 
 
+def pytest_collection_modifyitems(items):
+    """0.24.0 has the runners of the other two versions, so most of its tests repeat theirs."""
+    for item in items:
+        repeats = "0.24.0" in item.name and item.path.parent.name == "real_vllm"
+        if repeats and item.path.stem not in ("test_doctor", "test_other_shapes", "test_policies"):
+            item.add_marker("wide")
+
+
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
     with contextlib.ExitStack() as cleanup:

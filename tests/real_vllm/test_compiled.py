@@ -84,6 +84,20 @@ class Scenarios:
         assert incident["outcome"] == "request_failed"
         assert set(engine.call(f"{LAUNCHES}:take_launches")) <= engine.warmed_up
 
+    def test_a_nans_origin_is_found_beside_the_graphs(self, engine, stock):
+        name, plant = "model.layers.1.mlp.down_proj.weight", "tests.real_vllm.inside.nan:plant"
+        engine.call(plant, how="weight", name=name)
+        faulty = [bystander(), planted("logits", "nan")]
+        engine.run(faulty[0])
+        engine.call(plant, how="nothing")
+        engine.run(faulty[1])
+        origins = [engine.trace.incidents(each["request_id"])[0]["nan_origin"] for each in faulty]
+        assert [(each["kind"], each["parameter"]) for each in origins] == [
+            ("weight", name),
+            ("transient", None),
+        ]
+        checks.assert_still_serving(engine, stock["pair"][0][1])
+
 
 class TestWithNoDrafter(Scenarios):
     options = {}  # noqa: RUF012

@@ -69,7 +69,7 @@ class Delivery:
             self._state.orders.poison(request_id)
 
     def shares_poison(self, request_id: str) -> bool:
-        return bool(self._state.orders.holds_foreign_poison(request_id))
+        return bool(self._state.orders.inherited_tokens(request_id))
 
     def retry(self, request_id: str) -> int | None:
         request, last_step = self._scheduler.requests.get(request_id), self._state.ledger.steps

@@ -32,6 +32,8 @@ def carry_out(orders: tuple[Any, ...], runner: Any, examiner: Examiner) -> None:
         for number, _, _, module in kv_cache.groups_of(runner):
             for cache in kv_cache.tensors_of(module) if number == group else ():
                 kv_cache.zero(cache, runner.kv_cache_config.num_blocks, blocks)
+        if runner.vllm_config.kv_transfer_config is not None:
+            blocks.cpu()  # wait: a connector writes into these blocks from outside the stream
 
 
 def _examine(order: Examination, runner: Any, examiner: Examiner) -> None:
@@ -48,7 +50,7 @@ class _RequestCache(Evidence):
         self._caches = [each for each in kv_cache.groups_of(runner) if each[3] in names]
         self._by_layer = {layer_of(each[2]): each for each in self._caches}
         self.layers = sorted(layer for layer in self._by_layer if layer is not None)
-        self.length, self.cached_tokens = len(order.token_ids), order.cached_tokens
+        self.length, self.inherited_tokens = len(order.token_ids), order.inherited_tokens
         self.is_last_stage = self._groups.get_pp_group().is_last_rank
 
     def is_readable(self) -> bool:

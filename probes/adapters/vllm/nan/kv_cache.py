@@ -11,9 +11,11 @@ def groups_of(runner: Any) -> Iterator[tuple[int, Any, str, Any]]:
     """Yield the group number, spec, name and module of each layer that has a cache."""
     modules = runner.vllm_config.compilation_config.static_forward_context
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        shared = getattr(group, "kv_cache_spec", group)  # 0.35 has one for each layer
+        specs = getattr(shared, "kv_cache_specs", {})
         for name in group.layer_names:
             if name in modules and tensors_of(modules[name]):
-                yield number, group.kv_cache_spec, name, modules[name]
+                yield number, specs.get(name, shared), name, modules[name]
 
 
 def tensors_of(module: Any) -> list[Tensor]:

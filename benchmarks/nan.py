@@ -1,0 +1,100 @@
+"""What the search for a NaN's origin costs on the built-in engine, alone and in a storm.
+
+    python -m benchmarks.nan [--context 8000]
+
+The NaN is planted in the logits. That is the worst case: every layer is scanned and computed again.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks.timing import hardware, print_table
+from tokensan.engine import hooks
+from tokensan.engine.config import EngineConfig
+from tokensan.engine.core import Engine
+from tokensan.engine.sampling.params import SamplingParams
+from tokensan.engine.scheduling.request import Origin, Request
+from tokensan.probes import activate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORM_STEPS = 200
+broken: set[str] = set()  # the requests whose logits are to be NaN
+
+
+def planter(engine: Engine) -> object:
+    rows: list[int] = []
+
+    def step_begin(number: int, request_ids: list[str]) -> None:
+        rows[:] = [row for row, each in enumerate(request_ids) if each in broken]
+
+    def logits(logits: torch.Tensor, last: bool) -> None:
+        logits[rows] = torch.nan
+
+    return SimpleNamespace(step_begin=step_begin, logits=logits)
+
+
+def add(engine: Engine, length: int, max_tokens: int) -> Request:
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    prompt = torch.randint(100, engine.vocab_size, (length,)).tolist()
+    request = engine.new_request(prompt, params, Origin("benchmark"))
+    engine.scheduler.add(request)
+    return request
+
+
+def seconds_of_a_step(engine: Engine) -> float:
+    started = time.perf_counter()
+    engine.step()
+    return time.perf_counter() - started
+
+
+def one_diagnosis(engine: Engine, context: int) -> list[str]:
+    request = add(engine, context, 20)
+    while not request.num_generated:
+        engine.step()
+    clean = statistics.median(seconds_of_a_step(engine) for _ in range(9))
+    broken.add(request.id)
+    extra = seconds_of_a_step(engine) - clean
+    return [f"{context:,}", f"{clean * 1e3:.0f}", f"{extra * 1e3:.0f}", f"{extra / clean:.1f}"]
+
+
+def storm(engine: Engine, *, with_nan: bool) -> float:
+    """Return a bystander's tokens a second, while a short request arrives at every step."""
+    add(engine, 8, STORM_STEPS)
+    seconds = 0.0
+    for _ in range(STORM_STEPS):
+        request = add(engine, 4, 1)
+        broken.update([request.id] if with_nan else [])
+        seconds += seconds_of_a_step(engine)
+    return STORM_STEPS / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context", type=int, default=8000)
+    contexts = (100, parser.parse_args().context)
+    hooks.register(planter)  # before the guard's listener, so that it runs first
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stderr(io.StringIO()),
+        activate("drop", folder),
+    ):
+        engine = Engine(EngineConfig(MODEL, async_scheduling=False))
+        costs = [one_diagnosis(engine, context) for context in contexts]
+        speeds = [storm(engine, with_nan=with_nan) for with_nan in (False, True, True, False)]
+    clean = (speeds[0] + speeds[3]) / 2
+    print(hardware(engine.device))
+    print_table("One diagnosis", ["Context", "A step, ms", "Diagnosis, ms", "In steps"], costs)
+    shares = [[f"{clean:.1f}", *(f"{each / clean:.2f}" for each in speeds[1:3])]]
+    heading = ["Beside clean requests, tokens/s", "In a storm's start", "As it goes on"]
+    print_table("A bystander", heading, shares)
+
+
+if __name__ == "__main__":
+    main()
