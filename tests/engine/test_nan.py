@@ -159,3 +159,11 @@ def test_a_live_export_waits_for_the_second_try_and_shows_the_origin_first(model
     root, first, *_ = sorted(spans, key=lambda span: (span.start, -span.duration))
     assert root.tags["tokensan.outcome"] == "recovered"
     assert (first.name, first.tags["tokensan.nan_origin.position"]) == ("nan_origin", 0)
+
+
+def test_rotation_may_leave_any_one_record_of_a_healed_request(model, tmp_path):
+    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+        generate(guard(break_once(new_engine(model), {"r0": [2]})), SHORT)
+    left = {each["event"]: assemble([each]) for each in stored(tmp_path)}
+    assert left["request_retried"] == []
+    assert "between the input of layer 1" in render_incident(*left["nan_origin"])

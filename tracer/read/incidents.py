@@ -120,7 +120,8 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
     # A later pipeline stage only sees the NaN arrive.
     births = [each for each in records if each["event"] == Event.NAN_ORIGIN]
     birth = min(births, key=lambda each: each.get("first_layer") or 0, default=None)
-    found = [Incident(faults, request, ending, birth)] if faults or not notices else []
+    is_told = faults or (not notices and (request or ending or birth))
+    found = [Incident(faults, request, ending, birth)] if is_told else []
     if found and is_being_retried(records):
         found[0].outcome = Outcome.UNKNOWN.value
     if notices:
