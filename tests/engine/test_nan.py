@@ -164,6 +164,6 @@ def test_a_live_export_waits_for_the_second_try_and_shows_the_origin_first(model
 def test_rotation_may_leave_any_one_record_of_a_healed_request(model, tmp_path):
     with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
         generate(guard(break_once(new_engine(model), {"r0": [2]})), SHORT)
-    left = {each["event"]: assemble([each]) for each in stored(tmp_path)}
+    left = {each["event"]: [*assemble([each])] for each in stored(tmp_path)}
     assert left["request_retried"] == []
     assert "between the input of layer 1" in render_incident(*left["nan_origin"])

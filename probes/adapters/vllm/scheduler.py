@@ -79,6 +79,9 @@ def before_delivery(call: Call) -> None:
     if verdicts or not state.ledger.is_idle:
         call.memo = delivery
         try:
+            # A block's writer goes before its sharers, as it was admitted before them.
+            places = {each.request_id: place for place, each in enumerate(scheduler.running)}
+            verdicts = sorted(verdicts, key=lambda each: places.get(each.request_id, -1))
             state.sharers.recompute(verdicts, scheduler, state.ledger.steps)
         finally:  # whatever went wrong there, a repaired request must not go on
             state.ledger.before_delivery(verdicts, delivery)
