@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.timing import hardware, print_table, spread
 from tokensan.probes import activate
 
-ROUNDS = 30
+ROUNDS = 40
 
 
 def speeds(work: Callable[[], object], folder: str) -> list[float]:
@@ -29,6 +29,7 @@ def speeds(work: Callable[[], object], folder: str) -> list[float]:
         seconds = {}
         for is_guarded in (True, False) if number % 2 else (False, True):
             with activate("drop", folder) if is_guarded else contextlib.nullcontext():
+                torch.manual_seed(number)
                 started = time.perf_counter()
                 work()
                 seconds[is_guarded] = time.perf_counter() - started

@@ -34,6 +34,10 @@ class Scheduler(Protocol):
         """Have an `Examiner` look for a NaN's origin. Return True if that waits for a step."""
         return False
 
+    def num_requests(self) -> int | None:
+        """Return how many requests it has. Examinations are rationed unless it is just one."""
+        return None
+
     def scrub(self, request_id: str) -> None:
         """Zero the request's blocks before another request gets them."""
         return

@@ -26,6 +26,7 @@ from tokensan.probes import (
 _GENERATION = "transformers.generation.utils"
 # Assisted decoding also scores drafts that it then rejects, so its rows are not checked.
 _LOOPS = ("_sample", "_beam_search")
+_KEEP_THE_BEST = ("TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper")
 _STATE = "_tokensan_state"
 
 
@@ -46,7 +47,8 @@ def guard_processors(process: Callable[..., Tensor]) -> Callable[..., Tensor]:
         peaks = [scores.amax(-1)]
         for processor in self:
             scores = process([processor], input_ids, scores, **kwargs)
-            peaks.append(scores.amax(-1))
+            keeps_peak = type(processor).__name__ in _KEEP_THE_BEST
+            peaks.append(peaks[-1] if keeps_peak else scores.amax(-1))
         checked: Tensor | None = _check(self, loop, input_ids, scores, peaks)
         return scores if checked is None else checked
 
@@ -77,7 +79,7 @@ def generate(
         state.recorded.add(row)
         fields: dict[str, Any] = {"position": ids.shape[-1] - state.prompt_length}
         last_sound = max((at for at, peak in enumerate(steps) if math.isfinite(peak)), default=None)
-        if last_sound is not None:
+        if last_sound is not None and last_sound < len(processors):
             fields["logits_processor"] = type(processors[last_sound]).__name__
             fields["earlier_processors"] = [type(each).__name__ for each in processors[:last_sound]]
         elif steps[0] != -math.inf:

@@ -27,7 +27,7 @@ from tokensan.tracer.write.writer import emit
 
 STOP_REASON_PREFIX = "tokensan: "
 _REMEMBERED_REQUESTS = 4096
-EXAMINATION_BURST, EXAMINATIONS_PER_SECOND = 32, 1  # each one holds up the other requests
+EXAMINATION_BURST, EXAMINATIONS_PER_SECOND = 12, 0.5  # each one holds up the other requests
 
 _WORST_LAST = [
     Outcome.PAST_END,
@@ -187,7 +187,8 @@ class Ledger:
         """Start the search for the origin. Return whether the request is being computed again."""
         case = self._note(request_id, verdict, Outcome.PAST_END)
         key, awaits_origin = (shortened(request_id), verdict.id_reuse), False
-        if not case.had_nan and settings().nan_origin and self._examinations.take():
+        is_due = not case.had_nan and settings().nan_origin
+        if is_due and (_offer(scheduler, "num_requests") == 1 or self._examinations.take()):
             awaits_origin = _offer(scheduler, "examine", request_id, verdict)
         case.had_nan = True
         if verdict.action is Action.RAISED:

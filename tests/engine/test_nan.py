@@ -93,7 +93,7 @@ def test_a_server_that_is_broken_for_everyone_is_diagnosed_once(tmp_path, monkey
     with guarded(tmp_path, "drop") as guard:
         generate(guard(engine), *({**SHORT, "prompt": [n + 5] * 3} for n in range(50)))
     explained = [each for each in incidents(tmp_path) if each.birth]
-    assert (len(replays), len(explained)) == (1, ledger.EXAMINATION_BURST)
+    assert (len(replays), len(explained)) == (1, ledger.EXAMINATION_BURST + 1)  # the last is alone
     assert "not the requests' fault" in render_incident(explained[-1])
 
 

@@ -80,6 +80,9 @@ class _Scheduler:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine.scheduler, name)
 
+    def num_requests(self) -> int:
+        return len(self.requests)
+
     def examine(self, request_id: str, verdict: Verdict) -> bool:
         request = self.requests.get(request_id)
         if request is not None and request.blocks and verdict.position is not None:

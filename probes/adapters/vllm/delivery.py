@@ -64,6 +64,9 @@ class Delivery:
             self._state.orders.examine(self._scheduler.requests[request_id], verdict)
         return True
 
+    def num_requests(self) -> int:
+        return len(self._scheduler.requests)
+
     def scrub(self, request_id: str) -> None:
         if self.is_running(request_id):
             self._state.orders.poison(request_id)
