@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import wrapped
 
+pytestmark = pytest.mark.usefixtures("gpu")
+
 PROGRAM = """
 import torch, torch.nn.functional as F
 table, ids = torch.ones(3, 5, device="cuda"), torch.tensor([0, 4, 5], device="cuda")
