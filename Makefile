@@ -9,7 +9,7 @@ PACKAGES := tracer kernels engine probes exporters cli
 .PHONY: test lint
 
 test: $(READY)
-	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not wide'
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -37,7 +37,7 @@ test-vllm: $(READY)
 
 test-wide: $(READY)
 	$(PYTHON) -m tests.real_vllm.build
-	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m wide
+	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm -m wide
 
 demo-vllm:
 	$(PYTHON) -m tests.real_vllm.build 0.17.1

@@ -28,11 +28,18 @@ from tokensan.tracer.records import Event, Severity
 from tokensan.tracer.write.writer import emit
 
 T = TypeVar("T")
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 _BEFORE_THE_CACHE = re.compile(r"input_layernorm|(qkv|\.k|\.v)_(a_)?proj|k_norm|kv_a")
 _NOT_FOR_EVERYONE = re.compile(r"embed|wte|wpe|expert")
 _SAME_KEYS = 0.05  # the relative error that another kernel and 16 bits may bring
+
+
+class Attend(Protocol):
+    """Stands in for a layer's attention in a replay. Each tensor is [heads, head size]."""
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor: ...
 
 
 class Evidence(Protocol):
@@ -50,10 +57,7 @@ class Evidence(Protocol):
         """Return those of a decoder layer, or with None all the others."""
 
     def replay(self, position: int, attend: Attend, trail: Trail) -> bool:
-        """Compute that one token and its logits for `trail`, or return False. Write no cache.
-
-        `attend(layer, query, key, value, scale)` stands in for attention, on [heads, size] each.
-        """
+        """Compute that one token and its logits for `trail`, or return False. Write no cache."""
         return False
 
     def on_every_rank(self, value: T) -> list[T]:

@@ -16,6 +16,7 @@ from tokensan.engine.model.ops import linear
 from tokensan.engine.parts import Parts
 
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+DRAFTED = {"draft_model": SMALL, "num_speculative_tokens": 2}
 # Prompts that share their start, and too few blocks for all of them to finish together.
 CRAMPED = {"block_size": 4, "max_model_len": 64, "num_blocks": 20, "max_num_batched_tokens": 16}
 _tokens = random.Random(0).choices(range(3, 1000), k=40)
@@ -176,8 +177,8 @@ def _real(name):
     [
         (SMALL, {}),
         (SMALL, {"speculative_method": "ngram", "async_scheduling": False}),
-        (LARGER, {"draft_model": SMALL, "num_speculative_tokens": 2}),
-        (LARGER, {"draft_model": SMALL, "num_speculative_tokens": 2, "async_scheduling": False}),
+        pytest.param(LARGER, DRAFTED, marks=pytest.mark.wide),
+        pytest.param(LARGER, DRAFTED | {"async_scheduling": False}, marks=pytest.mark.wide),
     ],
     ids=["135M", "135M-ngram-plain", "360M-drafted", "360M-drafted-plain"],
 )

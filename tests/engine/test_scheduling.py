@@ -102,7 +102,7 @@ def test_a_nan_fails_its_own_request_and_poisons_no_other(model, drafter, loop):
     engine._runner._target._table = engine._runner._target._table.index_fill(
         0, torch.tensor([7]), torch.nan
     )
-    for layer in engine._runner._cache:
+    for layer in engine.cache:
         layer.fill_(torch.nan)
     poisoned = BYSTANDER | {"prompt": [7, *SHARED]}
     failed, *others = generate(engine, poisoned, *healthy)

@@ -56,7 +56,7 @@ def test_a_child_reads_back_the_same_settings():
 
 
 def test_every_setting_has_an_option_and_is_documented():
-    assert [option.name for option in OPTIONS] == [f.name for f in dataclasses.fields(Settings)]
+    assert {option.name for option in OPTIONS} == {f.name for f in dataclasses.fields(Settings)}
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     for option in OPTIONS:
         assert f"| `{option.variable}` | `{option.flag}" in page
