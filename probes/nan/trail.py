@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tokensan.probes.errors import dispensable
+
 Origin = dict[str, Any]  # a `nan_origin`. What was not observed is None
 Parameters = Iterable[tuple[str, Tensor]]
 
@@ -28,8 +30,11 @@ class Trail:
         self.is_closed = False
 
     def see(self, module: str, values: Tensor) -> None:
-        if self.is_closed:
-            return
+        if not self.is_closed and values.itemsize > 1:  # fp8 has no `isfinite`
+            with dispensable("the search for a NaN's origin"):  # other ranks wait for this pass
+                self._look_at(module, values)
+
+    def _look_at(self, module: str, values: Tensor) -> None:
         live, broken, position = self._live, ~values.isfinite(), None
         if live is not None and values.dim() >= 3 and values.shape[:2] == (1, len(live)):
             broken = broken[0].flatten(1).any(1) & live.to(values.device)
