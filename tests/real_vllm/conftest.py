@@ -16,10 +16,13 @@ def pytest_make_parametrize_id(val):
 
 
 def pytest_collection_modifyitems(items):
-    """0.24.0 has the runners of the other two versions, so most of its tests repeat theirs."""
-    for item in items:
-        repeats = "0.24.0" in item.name and item.path.parent.name == "real_vllm"
-        if repeats and item.path.stem not in ("test_doctor", "test_other_shapes", "test_policies"):
+    """Leaves to `make test-wide` the tests that repeat another in a further configuration."""
+    for item in (each for each in items if each.path.parent.name == "real_vllm"):
+        # 0.24.0 has the runners of the other two versions.
+        is_kept = item.path.stem in ("test_doctor", "test_other_shapes", "test_policies")
+        # test_compiled.py runs the interpreted kernels in any case.
+        words = ("triton", "independent") if is_kept else ("triton", "independent", "0.24.0")
+        if any(word in item.name.partition("[")[2] for word in words):
             item.add_marker("wide")
 
 

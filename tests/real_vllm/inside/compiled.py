@@ -1,6 +1,7 @@
 """Runs in a rig: vLLM's embedding layer under vLLM's own compiler, caches included."""
 
 import contextlib
+import importlib
 import os
 import sys
 
@@ -37,6 +38,7 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
     os.environ.update(environment)
     envs.disable_envs_cache()
     if not kept_apart:
+        importlib.import_module("vllm.compilation.backends")  # a later import would attach again
         from tokensan.probes import detach
         from tokensan.probes.adapters.vllm.layers import compile_cache
 
