@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -92,8 +93,8 @@ def main():
     for version in versions:
         if version not in PACKAGES:
             parser.error(f"no rig for vLLM {version}; there are rigs for {', '.join(PACKAGES)}")
-    for version in versions:
-        build(version)
+    with ThreadPoolExecutor() as pool:  # pip uses one core
+        list(pool.map(build, versions))
     rigs = [RIGS / version for version in versions]
     with tempfile.TemporaryDirectory() as folder:
         if arguments.editable:

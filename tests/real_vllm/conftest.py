@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
         # 0.24.0 has the runners of the other two versions.
         is_kept = item.path.stem in ("test_doctor", "test_other_shapes", "test_policies")
         # test_compiled.py runs the interpreted kernels in any case.
-        words = ("triton", "independent") if is_kept else ("triton", "independent", "0.24.0")
+        words = ["triton", "independent", "cache_dir"] + ([] if is_kept else ["0.24.0"])
         if any(word in item.name.partition("[")[2] for word in words):
             item.add_marker("wide")
 
