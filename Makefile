@@ -32,15 +32,15 @@ lint: $(READY) $(LINKS)
 .PHONY: test-vllm test-wide demo-vllm
 
 test-vllm: $(READY)
-	$(PYTHON) -m tests.real_vllm.build
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0 0.24.0
 	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m 'not wide'
 
 test-wide: $(READY)
-	$(PYTHON) -m tests.real_vllm.build
+	$(PYTHON) -m tests.support.rigs
 	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm -m wide
 
 demo-vllm:
-	$(PYTHON) -m tests.real_vllm.build 0.17.1
+	$(PYTHON) -m tests.support.rigs 0.17.1
 	.rigs/0.17.1/bin/python -m tests.real_vllm.demo
 
 # A real Jaeger, Chromium and promtool: see docs/jaeger.md.
@@ -60,7 +60,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.programs
 	$(BIN)/python -m benchmarks.nan
-	$(PYTHON) -m tests.real_vllm.build 0.17.1 0.35.0
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0
 	$(BIN)/python -m benchmarks.host_time
 
 # A GPU host may have no network, so its two targets install nothing. It needs torch, triton,
@@ -107,7 +107,7 @@ bench-engine: $(READY)
 SOAK_REQUESTS ?= 2000
 
 faults: $(READY)
-	$(PYTHON) -m tests.real_vllm.build 0.17.1 0.35.0
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0
 	$(BIN)/python -m tests.faults
 
 soak: $(READY)

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from tokensan.probes.programs.vocabularies import remember_generated
     from tokensan.probes.pytorch.compile_cache import CACHE_TAG
     from tokensan.probes.pytorch.hooks import Checked, CheckedLogits, check_ids, check_logits
-    from tokensan.probes.pytorch.layers import guard_lookup
+    from tokensan.probes.pytorch.layers import guard_layer, guard_lookup, name_layers
     from tokensan.probes.pytorch.tables import index_of
     from tokensan.probes.scheduler import Scheduler
     from tokensan.probes.shared_guard import the_guard
@@ -92,10 +92,12 @@ __all__ = [
     "current_step",
     "detach",
     "find_nan_origin",
+    "guard_layer",
     "guard_lookup",
     "index_of",
     "inject",
     "layer_of",
+    "name_layers",
     "remember_generated",
     "remove_listener",
     "the_guard",
@@ -138,7 +140,7 @@ _HOMES = {
     "probes.nan.examiner": ("Attend", "Evidence", "Examiner"),
     "probes.nan.trail": ("Trail", "find_nan_origin", "layer_of"),
     "probes.programs.vocabularies": ("remember_generated",),
-    "probes.pytorch.layers": ("guard_lookup",),
+    "probes.pytorch.layers": ("guard_layer", "guard_lookup", "name_layers"),
     "probes.pytorch.tables": ("index_of",),
     "probes.shared_guard": ("the_guard",),
     "tracer.policies": ("Policy",),

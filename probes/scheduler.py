@@ -38,6 +38,10 @@ class Scheduler(Protocol):
         """Return how many requests it has. Examinations are rationed unless it is just one."""
         return None
 
+    def all_ranks_agree(self, vote: bool) -> bool:
+        """Where each rank has a copy of the scheduler, return whether every copy votes True."""
+        return vote
+
     def scrub(self, request_id: str) -> None:
         """Zero the request's blocks before another request gets them."""
         return

@@ -24,7 +24,10 @@ _NO_TORCH = (("torch", "triton"), "it runs in the supervisor, which never loads 
 FORBIDDEN = {
     "tracer": _NO_TORCH,
     "exporters": _NO_TORCH,
-    "probes": (("vllm", "transformers"), "an adapter is handed its target and never imports it"),
+    "probes": (
+        ("vllm", "sglang", "transformers"),
+        "an adapter is handed its target, and never imports it",
+    ),
 }
 # Loaded by every wrapped process, in whatever environment: only the standard library, and tokensan.
 START_UP = (

@@ -42,6 +42,10 @@ class Sampled(NamedTuple):
     discarded: Tensor | None = None  # rows that no request will read
     logit_ends: Tensor | None = None  # cumulative verified logits; later ids use the last logits
     sequence_lengths: Tensor | None = None
+    # For a path through a tree of drafts: each id's row in the verified logits, as contiguous
+    # int32, and the flat ids that it was gathered from by that index. Both are repaired too.
+    places: Tensor | None = None
+    source: Tensor | None = None
 
 
 class GuardKernels(Protocol):
@@ -84,15 +88,17 @@ class GuardKernels(Protocol):
         later passes look so, and otherwise nobody's.
         """
 
-    def scan_logits(self, logits: Tensor, *, last: bool, first_row: int = 0) -> None:
+    def scan_logits(
+        self, logits: Tensor, *, last: bool, first_row: int = 0, repair: bool = False
+    ) -> None:
         """Note each row's health for `check_sampled`: of the rows that verify drafts, or of
-        each request's last row."""
+        each request's last row. With `repair`, a broken row then becomes zeros."""
 
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
         """Check [requests, width] sampled ids in place, and use up the scanned logits.
 
         An id is bad if it is out of range or its logits were broken. REPLACE cuts the row at the
-        first one; a row that would be empty gets id 0.
+        first one; a row that would be empty gets id 0. In `source` the ids that are cut become 0.
         """
 
 

@@ -31,6 +31,7 @@ _WATCHED = tl.constexpr(256)
 
 _DRAFTER = tl.constexpr(int(Pass.DRAFTER))
 _DRAFTER_DECODE = tl.constexpr(int(Pass.DRAFTER_DECODE))
+_NONE = tl.constexpr(int(board.Repair.NONE))
 _CLAMP = tl.constexpr(int(board.Repair.CLAMP))
 _REPLACE = tl.constexpr(int(board.Repair.REPLACE))
 _UNSEEN = tl.constexpr(int(board.Health.UNSEEN))
@@ -270,11 +271,25 @@ def is_aligned(address: int, row_stride: int, stride: int, width: int) -> bool:
 
 
 @_unspecialised
+def repair_logits(
+    logits: tl.tensor, row_stride: tl.int64, stride: tl.int64, width: tl.int64, health: tl.tensor,
+    first_row: tl.int64, control: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    state = tl.max(tl.load(health + (first_row + row) * _PARTS + tl.arange(0, _PARTS)))
+    if (state != _HEALTHY) & (_repair(control) != _NONE):
+        for offset in range(0, width, BLOCK):
+            columns = offset + tl.arange(0, BLOCK).to(tl.int64)
+            tl.store(logits + row * row_stride + columns * stride, 0, mask=columns < width)
+
+
+@_unspecialised
 def check_sampled(
     ids: tl.tensor, row_stride: tl.int64, stride: tl.int64, width: tl.int64, bound: tl.int64,
     counts: tl.tensor, counts_step: tl.int64, rejected: tl.tensor, rejected_step: tl.int64,
     discarded: tl.tensor, discarded_step: tl.int64, logit_ends: tl.tensor,
-    logit_ends_step: tl.int64, lengths: tl.tensor, lengths_step: tl.int64,
+    logit_ends_step: tl.int64, lengths: tl.tensor, lengths_step: tl.int64, places: tl.tensor,
+    places_step: tl.int64, source: tl.tensor,
     verified_health: tl.tensor, verified_rows: tl.int64, last_health: tl.tensor,
     last_rows: tl.int64, control: tl.tensor, slots: tl.tensor, dirty: tl.tensor,
     board_rows: tl.int64, site: tl.int64, BLOCK: tl.constexpr,
@@ -292,7 +307,11 @@ def check_sampled(
     last_parts = row * _PARTS + parts
     last = tl.load(last_health + last_parts, mask=last_parts < last_rows * _PARTS, other=_UNSEEN)
     first_logit, logits_end = _span(logit_ends, logit_ends_step, row)
-    logit = first_logit + columns
+    places += row * places_step + columns
+    placed = live & (columns < tl.where(places_step >= 0, width, 0))
+    place = tl.load(places, mask=placed, other=0).to(tl.int64)
+    logit = tl.where(placed, place, first_logit + columns)
+    logits_end = tl.where(places_step >= 0, verified_rows, logits_end)
     verified_parts = logit[:, None] * _PARTS + parts[None, :]
     scanned = verified_parts < tl.minimum(logits_end, verified_rows) * _PARTS
     verified = tl.max(tl.load(verified_health + verified_parts, scanned, _UNSEEN), axis=1)
@@ -315,10 +334,14 @@ def check_sampled(
 
         repair = _repair(control)
         if repair == _CLAMP:
-            tl.store(ids + columns * stride, tl.minimum(tl.maximum(values, 0), bound - 1), mask=bad)
+            clamped = tl.minimum(tl.maximum(values, 0), bound - 1)
+            tl.store(ids + columns * stride, clamped, mask=bad)
+            tl.store(source + place, clamped, mask=bad & placed)
         if repair == _REPLACE:
             cut = (columns >= first) & (columns < width)
             tl.store(ids + columns * stride, tl.where(columns == 0, 0, -1), mask=cut)
+            tl.store(source + place, 0, mask=cut & placed)
+            tl.store(places, -1, mask=cut & placed & (columns > 0))
             kept = tl.maximum(first, 1)
             tl.store(counts + row * counts_step, kept, mask=counted)
             more = _at(rejected, rejected_step, row, 0) + length - kept

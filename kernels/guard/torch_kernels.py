@@ -125,10 +125,16 @@ class TorchKernels:
             self._check_segment(site, row, start, safe[start:end], bound, Rows(), owned_rows, True)
         return safe, True
 
-    def scan_logits(self, logits: Tensor, *, last: bool, first_row: int = 0) -> None:
+    def scan_logits(
+        self, logits: Tensor, *, last: bool, first_row: int = 0, repair: bool = False
+    ) -> None:
         # amax carries a NaN through, so a row's peak says all there is to know.
         peaks = self._last_peaks if last else self._verified_peaks
         peaks[first_row:] = logits.amax(dim=-1).tolist()
+        if repair and self._repair is not Repair.NONE and not math.isfinite(sum(peaks)):
+            logits[
+                [row for row, peak in enumerate(peaks[first_row:]) if not math.isfinite(peak)]
+            ] = 0
 
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
         verified, last = self._verified_peaks, self._last_peaks
@@ -150,6 +156,9 @@ class TorchKernels:
             start, end = (0, 0) if sampled.logit_ends is None else _span(sampled.logit_ends, row)
             states = [health_of(peak) for peak in verified[start:end]]
             states += [Health.UNSEEN] * (end - start - len(states))
+            if sampled.places is not None and verified:
+                places = sampled.places[row, : len(live)].tolist()
+                states = [health_of(verified[place]) for place in places]
             states += [health_of(last[row]) if row < len(last) else Health.UNSEEN] * len(live)
             bad = [
                 column
@@ -193,6 +202,10 @@ class TorchKernels:
                 sampled.counts[finding.row] = kept
             if sampled.rejected is not None:
                 sampled.rejected[finding.row] += live - kept
+        if sampled.places is not None and sampled.source is not None and self._repair:
+            places = sampled.places[finding.row, :live]
+            sampled.source[places] = ids[:live].clamp(min=0)
+            places[ids[:live] == PLACEHOLDER] = PLACEHOLDER
 
     def _check_segment(
         self,

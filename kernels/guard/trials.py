@@ -121,9 +121,10 @@ def _check_sampled(kernels: GuardKernels, ids: Tensor, counts: Tensor, rejected:
     kernels.check_sampled(_SITE, ids, _BOUND, Sampled(counts, rejected))
 
 
-def _scan_logits(kernels: GuardKernels, logits: Tensor, ids: Tensor, logit_ends: Tensor) -> None:
-    kernels.scan_logits(logits, last=False)
+def _scan_logits(kernels: GuardKernels, logits: Tensor, ids: Tensor, logit_ends: Tensor) -> Tensor:
+    kernels.scan_logits(logits, last=False, repair=True)
     kernels.check_sampled(_SITE, ids, _BOUND, Sampled(logit_ends=logit_ends))
+    return logits[:, -1].isnan()
 
 
 def _ints(values: list[int] | list[list[int]], dtype: torch.dtype = torch.int32) -> Tensor:

@@ -83,7 +83,9 @@ class TritonKernels:
             )  # fmt: skip
         return safe, False
 
-    def scan_logits(self, logits: Tensor, *, last: bool, first_row: int = 0) -> None:
+    def scan_logits(
+        self, logits: Tensor, *, last: bool, first_row: int = 0, repair: bool = False
+    ) -> None:
         (rows, width), strides = logits.shape, logits.stride()
         health = self._health[last]
         if first_row + rows > health.shape[0]:
@@ -93,16 +95,20 @@ class TritonKernels:
             aligned = programs.is_aligned(logits.data_ptr(), strides[0], strides[1], width)
             scan = programs.scan_aligned_logits if aligned else programs.scan_logits
             scan[(rows, programs.PARTS)](logits, *strides, width, health, first_row, LOGITS_BLOCK)
+            if repair:
+                programs.repair_logits[(rows,)](
+                    logits, *strides, width, health, first_row, self._control, LOGITS_BLOCK
+                )
         self._scanned[last] = first_row + rows
 
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
-        counts, rejected, discarded, logit_ends, lengths = sampled
+        counts, rejected, discarded, logit_ends, lengths, places, source = sampled
         (count, width), ints = ids.shape, self._ints
         if self._fits(count) and width:
             programs.check_sampled[(count,)](
                 ids, *ids.stride(), width, bound, *ints(counts), *ints(rejected),
                 *(self._no_flags if discarded is None else (discarded, discarded.stride(0))),
-                *ints(logit_ends), *ints(lengths),
+                *ints(logit_ends), *ints(lengths), *ints(places), ids if source is None else source,
                 self._health[0], self._scanned[0], self._health[1], self._scanned[1],
                 self._control, *self._place(site), sampled_block(width),
             )  # fmt: skip

@@ -10,6 +10,7 @@ TARGETS = {
     "torch._inductor.codecache": "tokensan.probes.pytorch.compile_cache:keep_cache_tag",
     "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:ADAPTER",
     "transformers.generation.utils": "tokensan.probes.adapters.transformers:ADAPTER",
+    "sglang.srt.layers.vocab_parallel_embedding": "tokensan.probes.adapters.sglang.adapter:attach",
     "vllm.envs": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.compilation.backends": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.model_executor.layers.vocab_parallel_embedding": f"{_VLLM}.layers.embedding:attach",

@@ -102,10 +102,13 @@ class Findings:
         """Return the waiting verdicts of `step` and of the steps before it."""
         with self.lock:
             due = sorted((each for each in self.waiting if each.serial <= step.serial), key=_serial)
-            self.waiting = [each for each in self.waiting if each.serial > step.serial]
-            verdicts = [verdict for each in due for verdict in each.verdicts]
-            for each in due:
-                each.verdicts = []
+            return [verdict for each in due for verdict in self.take(each)]
+
+    def take(self, step: StepState) -> list[Verdict]:
+        """Return the waiting verdicts of `step` alone."""
+        with self.lock:
+            self.waiting = [each for each in self.waiting if each is not step]
+            verdicts, step.verdicts = step.verdicts, []
             return verdicts
 
     def crashed(self, error: BaseException, scheduled: Iterable[str] = ()) -> None:

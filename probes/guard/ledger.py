@@ -188,7 +188,7 @@ class Ledger:
         case = self._note(request_id, verdict, Outcome.PAST_END)
         key, awaits_origin = (shortened(request_id), verdict.id_reuse), False
         is_due = not case.had_nan and settings().nan_origin
-        if is_due and (_offer(scheduler, "num_requests") == 1 or self._examinations.take()):
+        if is_due and self._may_examine(scheduler):
             awaits_origin = _offer(scheduler, "examine", request_id, verdict)
         case.had_nan = True
         if verdict.action is Action.RAISED:
@@ -209,8 +209,13 @@ class Ledger:
             self._note(request_id, verdict, Outcome.RAISED)
         else:
             self._note(request_id, verdict, Outcome.RECOVERED)
-            emit(Event.RETRY, **_identity(request_id, verdict))
+            emit(Event.RETRY, **verdict.identity())
         return True
+
+    def _may_examine(self, scheduler: Scheduler) -> bool:
+        may = _offer(scheduler, "num_requests") == 1 or self._examinations.take()
+        # The ration goes by the clock, and an examination needs every rank.
+        return may if (agreed := _offer(scheduler, "all_ranks_agree", may)) is None else agreed
 
     def _is_of_a_discarded_step(self, request_id: str, verdict: Verdict) -> bool:
         case = self.cases.get(request_id)
@@ -261,18 +266,8 @@ class Ledger:
             bound=verdict.bound,
             action=verdict.action,
             outcome=Outcome.UNKNOWN if case.must_fail else case.outcome,
-            **_identity(request_id, verdict),
+            **verdict.identity(),
         )
-
-
-def _identity(request_id: str, verdict: Verdict) -> dict[str, Any]:
-    return {
-        "request_id": verdict.client_id,
-        "engine_request_id": request_id,
-        "step": verdict.step,
-        "cause": verdict.cause,
-        **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
-    }
 
 
 def _quarantine(request_id: str, case: _Case, scheduler: Scheduler) -> None:

@@ -279,11 +279,4 @@ def _follows_soon(step: StepState, chain: _Chain) -> bool:
 
 
 def _identity(verdict: Verdict, step: StepState) -> dict[str, Any]:
-    return {
-        "request_id": verdict.client_id,
-        "engine_request_id": verdict.request_id,
-        "step": verdict.step,
-        "policy": step.policy,
-        "cause": verdict.cause,
-        **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
-    }
+    return {**verdict.identity(), "policy": step.policy}

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableSequence
 
 import torch
 
@@ -16,14 +16,15 @@ from tokensan.probes.guard.findings import Findings
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.probes.guard.ranks.relay import Relay
 from tokensan.probes.guard.reporter import FindRequest, Reporter
-from tokensan.probes.guard.sites import Batch, Stamp, Verdict
+from tokensan.probes.guard.sites import Batch, Role, Site, Stamp, Verdict
 from tokensan.probes.guard.step import Step
 from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.policies import Policy
+from tokensan.tracer.records import Action
 from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import set_rank, warn_once
 
-_DUMMY_BUFFER, _UNATTENDED_BUFFER, _FIRST_STEP_BUFFER = range(3)
+_DUMMY_BUFFER, _UNATTENDED_BUFFER, _PROMPT_BUFFER, _FIRST_STEP_BUFFER = range(4)
 # Without one of these, a repaired id's request is not known, or its verdict goes nowhere.
 _NEEDED_FOR_REPAIR = {Stage.INPUTS, Stage.OUTPUT}
 _POLICIES = {policy.value: policy for policy in Policy}
@@ -124,6 +125,34 @@ class Session:
         if self._dummy.policy is not (policy := current_policy()):
             self._dummy = Step(self._findings, self.device, _DUMMY_BUFFER, policy)
         return self._dummy
+
+    def check_prompt(
+        self,
+        site: Site,
+        request_id: str,
+        ids: MutableSequence[int],
+        bound: int,
+        stamp: Stamp | None = None,
+    ) -> None:
+        """Check a request's prompt as it arrives, between steps, and act on the verdict at once.
+
+        This needs no other probe, so it repairs even where steps are only observed.
+        """
+        if self._scheduler is None:
+            raise AdapterError("`check_prompt` needs a session with a `scheduler`")
+        number, policy, _ = stamp or Stamp(self._findings.last_number + 1, current_policy())
+        self.new_requests([request_id])
+        step = Step(self._findings, self.device, _PROMPT_BUFFER, _POLICIES[policy], number)
+        if step.check_host_ids(site._replace(role=Role.PROMPT), request_id, ids, bound):
+            self._ledger.before_delivery(self._findings.take(step), self._scheduler)
+
+    def withheld(self, step: Step) -> set[str | None]:
+        """Return the requests that `delivery` will give none of the tokens of `step`.
+
+        It is for an engine that reads them earlier, once it has waited for them.
+        """
+        self.read(step)
+        return {each.request_id for each in step.verdicts if each.action is Action.FAILED}
 
     @contextlib.contextmanager
     def delivery(self, step: Step | None = None) -> Iterator[None]:

@@ -105,6 +105,16 @@ class Verdict(NamedTuple):
     blames: str = ""  # the caller's own parameters that made the fault, if they did
     prompt_key: int = 0  # equal for the retries of one call
 
+    def identity(self) -> dict[str, Any]:
+        """Return the fields that tie a record to this verdict's incident."""
+        return {
+            "request_id": self.client_id,
+            "engine_request_id": self.request_id,
+            "step": self.step,
+            "cause": self.cause,
+            **({"id_reuse": self.id_reuse} if self.id_reuse else {}),
+        }
+
     def describe(self) -> str:
         if self.value is None or 0 <= self.value < self.bound:
             what = "a token was sampled from a broken logits row"

@@ -10,7 +10,8 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, MutableSequence, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -118,8 +119,13 @@ class Step(StepState):
         """
         self._launch("check_ids", site, Role.CANDIDATE, ids, bound, rows, repair=False)
 
-    def scan_logits(self, logits: Tensor, *, last: bool = True, first_row: int = 0) -> None:
-        """Scan logits as the sampler sees them: each request's last row, or the drafts' rows."""
+    def scan_logits(
+        self, logits: Tensor, *, last: bool = True, first_row: int = 0, repair: bool = False
+    ) -> None:
+        """Scan logits as the sampler sees them: each request's last row, or the drafts' rows.
+
+        `repair` zeroes a broken row, for a sampler that would die of it.
+        """
         if not isinstance(logits, Tensor) or logits.dim() != 2:
             raise AdapterError(f"scan_logits takes [rows, vocabulary] logits, not {_kind(logits)}")
         self.awaits_sampled = True
@@ -128,7 +134,9 @@ class Step(StepState):
         if settings().logits:
             self.logits_width = logits.shape[-1]
             device = self.findings.on(logits.device)
-            device.launch(self, "scan_logits", logits, last=last, first_row=first_row)
+            device.launch(
+                self, "scan_logits", logits, last=last, first_row=first_row, repair=repair
+            )
 
     def check_sampled(
         self, site: Site, ids: Tensor, bound: int, sampled: Sampled = _ENDED_BY_PLACEHOLDER
@@ -160,16 +168,16 @@ class Step(StepState):
         self,
         site: Site,
         request_id: str | None,
-        ids: list[int],
+        ids: MutableSequence[int],
         bound: int,
         padding: Sequence[int] = (),
         **own_fields: Any,
     ) -> bool:
-        """Check and repair one request's live ids in a Python list. Returns whether any was bad.
+        """Check and repair one request's live ids in a list or array. Returns whether any was bad.
 
         `padding` is the rest of their row, which the record shows too.
         """
-        if not isinstance(ids, list):
+        if not isinstance(ids, list | array):
             raise AdapterError(f"check_host_ids takes a list, to repair in place, not {_kind(ids)}")
         if injector.pending and ids:
             self._plant(site[:2], [ids], request_ids=[request_id])

@@ -49,6 +49,7 @@ class Evidence(Protocol):
     length: int  # positions, up to the one whose logits were NaN
     is_last_stage: bool = True
     inherited_tokens: int = 0  # from the prefix cache, and from a request that had a NaN
+    had_drafts: bool = False  # the step also computed later positions, which are not shown
 
     def cache(self, layer: int) -> Tensor:
         """Return [positions, KV heads, keys and then values]. Slots past `length` are stale."""
@@ -85,24 +86,15 @@ class Examiner:
         """Record and return the `nan_origin` of a verdict's request, if this stage holds it."""
         origin = self._origin(evidence)
         if origin is not None and self._records:
-            emit(
-                Event.NAN_ORIGIN,
-                Severity.NOTICE,
-                request_id=verdict.client_id,
-                engine_request_id=verdict.request_id,
-                step=verdict.step,
-                cause=verdict.cause,
-                nan_origin=origin,
-                first_layer=evidence.layers[0],
-                **({"id_reuse": verdict.id_reuse} if verdict.id_reuse else {}),
-            )
+            fields = {"nan_origin": origin, "first_layer": evidence.layers[0]}
+            emit(Event.NAN_ORIGIN, Severity.NOTICE, **verdict.identity(), **fields)
         return origin
 
     def _origin(self, evidence: Evidence) -> Origin | None:
-        scans = _agreed(evidence, lambda: [_scan(evidence)])
+        scans = _agreed(evidence, lambda: _scan(evidence))
         if scans is None:
             return None
-        found = [each for (each,) in scans if each]
+        found = [each for each in scans if each]
         entry = min(found, default=None)
         if entry is not None:
             alike = [each.is_whole for each in found if each[:2] == entry[:2]]
@@ -223,6 +215,8 @@ def _clues(evidence: Evidence, entry: _Break | None, is_clean: bool) -> Origin:
 
 def _bracket(evidence: Evidence, entry: _Break | None) -> Origin:
     """Return the last place seen to be finite, the first seen not to be, and the layer between."""
+    if evidence.had_drafts:  # it may have been born in one of them, layers earlier, and spread
+        return {"position": None}
     if entry is None:
         return {"between": [f"the KV of layer {evidence.layers[-1]}", "the logits"]}
     broken = f"the KV of layer {entry.layer}"

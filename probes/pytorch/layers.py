@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokensan.probes.guard.step import ID_TYPES
 from tokensan.probes.pytorch import embedding, graph_ops, lookups
@@ -37,3 +37,23 @@ def guard_lookup(
         return look_up(safe)
     finally:
         lookups.enclosing.checked = False
+
+
+def guard_layer(look_up: Callable[[Any], Result], ids: Any, layer: Any, kind: str) -> Result:
+    """Call `guard_lookup` for a `VocabParallelEmbedding`, as vLLM and SGLang have, or its like."""
+    bound = getattr(layer, "num_embeddings", 0)
+    if not bound:  # a layer of another make, left to the probe on `torch.embedding`
+        return look_up(ids)
+    stored_rows = getattr(layer, "num_embeddings_padded", bound)
+    name = getattr(layer, "_tokensan_name", kind)
+    return guard_lookup(look_up, ids, bound, stored_rows, name, kind + ".forward")
+
+
+def name_layers(kind: type | tuple[type, ...]) -> None:
+    """Name layers for `guard_layer` as they are put into their parents: most get no `prefix`."""
+
+    def name_layer(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(child, kind):
+            vars(child).setdefault("_tokensan_name", f"{type(parent).__name__}.{name}")
+
+    nn.modules.module.register_module_module_registration_hook(name_layer)

@@ -54,10 +54,11 @@ def launch_guard(kernels, batch, width, offset):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         logits = torch.empty(batch, V, dtype=dtype)
         for view in (logits, logits[:, :50257], logits[:, 1:17], logits[:, ::2], logits[:, :1]):
-            kernels.scan_logits(view, last=True, first_row=offset)
+            kernels.scan_logits(view, last=True, first_row=offset, repair=True)
     kernels.check_sampled(batch, each[:, None], V, Sampled(logit_ends=each.long()))
     kernels.check_sampled(batch, rows, V, Sampled())
     kernels.check_sampled(batch, rows, V, Sampled(each, each, each > 0, each, each))
+    kernels.check_sampled(batch, rows, V, Sampled(each, places=rows.int(), source=flat))
 
 
 def launch_sampling():

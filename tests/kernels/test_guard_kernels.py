@@ -174,6 +174,44 @@ def test_sampled_rows_keep_their_valid_prefix_and_are_never_emptied(
         assert rejected == [3 - count for count in expected_counts]
 
 
+@pytest.mark.parametrize(
+    ("repair", "source", "places", "counts"),
+    [
+        (Repair.NONE, [1, V, 2, 3, 4, 5, V, 6], [[0, 2, 3], [4, 6, 7]], [3, 3]),
+        (Repair.CLAMP, [1, V, 2, 3, 4, 5, V - 1, 6], [[0, 2, 3], [4, 6, 7]], [3, 3]),
+        (Repair.REPLACE, [1, V, 2, 0, 4, 5, 0, 0], [[0, 2, -1], [4, -1, -1]], [2, 1]),
+    ],
+)
+def test_of_a_tree_of_drafts_only_the_accepted_path_counts(repair, source, places, counts):
+    def check(kernels):
+        nodes = tensor([1, V, 2, 3, 4, 5, V, 6])
+        path, lengths = tensor([[0, 2, 3], [4, 6, 7]]).contiguous(), tensor([3, 3])
+        states = [Health.NAN if node in (1, 3, 5) else Health.HEALTHY for node in range(8)]
+        kernels.scan_logits(tensor([LOGITS[each] for each in states], torch.float32), last=False)
+        kernels.check_sampled(SITE, nodes[path], V, Sampled(lengths, places=path, source=nodes))
+        return nodes.tolist(), path.tolist(), lengths.tolist()
+
+    result, findings = on_both(repair, check)
+    assert result == (source, places, counts)
+    found = [(each.column, each.value, each.health) for each in findings[SITE]]
+    assert found == [(2, 3, Health.NAN), (1, V, Health.HEALTHY)]
+
+
+@pytest.mark.parametrize("repair", Repair)
+def test_only_broken_logits_are_zeroed_and_they_still_count(repair):
+    rows = [LOGITS[each] for each in (Health.NAN, Health.HEALTHY, Health.ALL_MASKED)]
+
+    def check(kernels):
+        logits = tensor(rows, torch.float32, stride=2)
+        kernels.scan_logits(logits, last=True, repair=True)
+        kernels.check_sampled(SITE, tensor([[1], [1], [1]]), V, Sampled())
+        return [bool(row.eq(0).all()) for row in logits], logits[1].tolist()
+
+    (zeroed, healthy), findings = on_both(repair, check)
+    assert zeroed == [repair is not Repair.NONE, False, repair is not Repair.NONE]
+    assert healthy == list(rows[1]) and [each.row for each in findings[SITE]] == [0, 2]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_one_logit_in_the_last_partial_block_decides_a_row(dtype):
     logits = torch.full((3, LOGITS_BLOCK * 33 + 5), -math.inf, dtype=dtype, device=DEVICE)

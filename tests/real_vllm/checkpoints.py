@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.real_vllm.build import RIGS
+from tests.support.rigs import RIGS
 
 # All three are multiples of 64, so that id V is past the embedding's last row, and none is a
 # multiple of 8192, so that the recovery kernel's last tile has padding lanes.

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.real_vllm.build import RIGS
 from tests.real_vllm.engines import Engine, ForkServer
 from tests.real_vllm.rig import Runner
+from tests.support.rigs import RIGS
 
 pytest.register_assert_rewrite("tests.real_vllm.checks")
 

@@ -5,11 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.real_vllm.build import CHECKOUT
 from tests.real_vllm.checkpoints import ADVISORY_VOCAB
 from tests.real_vllm.rig import V1_17
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, trigger_a
+from tests.support.rigs import CHECKOUT
 
 OPTIONS = {"drafter": "draft_model", "vocab": ADVISORY_VOCAB}
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.real_vllm import checkpoints, drafter_checkpoints
-from tests.real_vllm.build import CHECKOUT, RIGS
+from tests.support.rigs import CHECKOUT, RIGS
 
 PATIENCE = 400  # Seconds. Only a hang, never a slow machine, should use it up.
 DRAFT_TOKENS = 4

@@ -5,11 +5,11 @@ import subprocess
 import pytest
 
 from tests.real_vllm import checks
-from tests.real_vllm.build import CHECKOUT
 from tests.real_vllm.checkpoints import ADVISORY_VOCAB
 from tests.real_vllm.rig import V1_17
 from tests.real_vllm.servers import GrpcServer, Server
 from tests.real_vllm.traffic import bystander, long_bystander, trigger_a, trigger_b
+from tests.support.rigs import CHECKOUT
 
 ADVISORY = {"drafter": "draft_model", "vocab": ADVISORY_VOCAB}
 CHAIN = [

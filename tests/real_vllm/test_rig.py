@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from tests.real_vllm import build, checkpoints
+from tests.real_vllm import checkpoints
 from tests.real_vllm.rig import RUNNERS
 from tests.real_vllm.traffic import bystander
+from tests.support import rigs
 
 RUNNER_MODULES = {1: "vllm.v1.worker.gpu_model_runner", 2: "vllm.v1.worker.gpu.model_runner"}
 
@@ -37,11 +38,11 @@ def test_nothing_is_patched_without_a_policy(start, runner):
     assert start(runner, "drop").call("tokensan_traces") != []
 
 
-@pytest.mark.parametrize("version", build.PACKAGES)
+@pytest.mark.parametrize("version", rigs.VLLM_RIGS)
 def test_installing_tokensan_changes_no_package(version):
-    rig = build.RIGS / version
+    rig = rigs.RIGS / version
     before = json.loads((rig / "packages.json").read_text())
-    after = build.installed_packages(rig)
+    after = rigs.installed_packages(rig)
     assert before["vllm"] == version
     assert "tokensan" in after.keys() - before.keys()
     assert {name: after.get(name) for name in before} == before

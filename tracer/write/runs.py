@@ -38,6 +38,8 @@ def run_variables(config: Settings, environ: Mapping[str, str]) -> dict[str, str
     variables[prefixes] = _listing(environ.get(prefixes, ""), "TOKENSAN_")
     if "VLLM_PLUGINS" in environ:  # an allow-list; while it is unset, every plugin loads
         variables["VLLM_PLUGINS"] = _listing(environ["VLLM_PLUGINS"], "tokensan")
+    if environ.get("SGLANG_PLUGINS"):  # likewise, and also while it is empty
+        variables["SGLANG_PLUGINS"] = _listing(environ["SGLANG_PLUGINS"], "tokensan")
     return variables
 
 

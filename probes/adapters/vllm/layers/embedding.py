@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from tokensan.probes import Adapter, Probe, guard_lookup
+from tokensan.probes import Adapter, Probe, guard_layer, name_layers
 from tokensan.probes.adapters.vllm.layers import compile_cache, direct_lookups
 
 _MODULE = "vllm.model_executor.layers.vocab_parallel_embedding"
@@ -20,18 +20,13 @@ Forward = Callable[..., Any]
 
 
 def attach(module: ModuleType) -> None:
-    def name_layer(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """Name a layer as it is put into its parent: most models give it no `prefix`."""
-        if isinstance(child, getattr(module, _LAYER, ())):
-            vars(child).setdefault("_tokensan_name", f"{type(parent).__name__}.{name}")
-
     LAYERS.attach()
-    nn.modules.module.register_module_module_registration_hook(name_layer)
+    name_layers(getattr(module, _LAYER, ()))
 
 
-def guard_layer(forward: Forward) -> Forward:
+def guard_plain_layer(forward: Forward) -> Forward:
     def probed(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return _look_up(lambda ids: forward(self, ids, *args, **kwargs), input_, self, _LAYER)
+        return guard_layer(lambda ids: forward(self, ids, *args, **kwargs), input_, self, _LAYER)
 
     return probed
 
@@ -39,18 +34,9 @@ def guard_layer(forward: Forward) -> Forward:
 def guard_lora_layer(forward: Forward) -> Forward:
     def probed(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         table = getattr(self, "base_layer", None)
-        return _look_up(lambda ids: forward(self, ids, *args, **kwargs), x, table, _LORA_LAYER)
+        return guard_layer(lambda ids: forward(self, ids, *args, **kwargs), x, table, _LORA_LAYER)
 
     return probed
-
-
-def _look_up(forward: Forward, ids: Tensor, table: Any, kind: str) -> Any:
-    bound = getattr(table, "num_embeddings", 0)
-    if not bound:  # a layer of another make, left to the probe on `torch.embedding`
-        return forward(ids)
-    stored_rows = getattr(table, "num_embeddings_padded", bound)
-    name = getattr(table, "_tokensan_name", kind)
-    return guard_lookup(forward, ids, bound, stored_rows, name, kind + ".forward")
 
 
 LAYERS = Adapter(
@@ -58,7 +44,7 @@ LAYERS = Adapter(
     [
         # Where the layer is a CustomOp, it inherits a `forward(*args)` that picks a platform's.
         *(
-            Probe("embedding", _MODULE, f"{_LAYER}.forward", (argument,), wrap=guard_layer)
+            Probe("embedding", _MODULE, f"{_LAYER}.forward", (argument,), wrap=guard_plain_layer)
             for argument in ("args", "input_")
         ),
         *(

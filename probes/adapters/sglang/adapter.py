@@ -1,0 +1,238 @@
+"""Follows SGLang's scheduler loop: its start, its arrivals, and each step's launch and delivery."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tokensan.probes import (
+    Adapter,
+    Batch,
+    Call,
+    Event,
+    Policy,
+    Probe,
+    Site,
+    Stage,
+    Stamp,
+    Step,
+    contained,
+    current_policy,
+    name_layers,
+)
+from tokensan.probes.adapters.sglang import checks, kv
+from tokensan.probes.adapters.sglang.kv import srt
+from tokensan.probes.adapters.sglang.requests import has_plain_prompt
+from tokensan.probes.adapters.sglang.scheduler import Launch, Port
+
+_PROMPT = Site(Event.PROMPT, "Scheduler._add_request_to_queue")
+
+
+class Guard:
+    """The guard of this process's scheduler."""
+
+    def __init__(self, scheduler: Any) -> None:
+        port = self.port = Port(scheduler)
+        self.scheduler, self.vocab_size = scheduler, scheduler.model_config.vocab_size
+        self.agreed_policy = current_policy()
+        algorithm = scheduler.spec_algorithm
+        drafts_blocks = algorithm.is_dflash_family() or algorithm.is_dspark() or algorithm.is_dfly()
+        self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
+        self.has_draft_model = self.drafts_a_tree and not algorithm.is_ngram()
+        found, modes = ADAPTER.coverage(), _observed_modes(port, drafts_blocks)
+        notes = [f"with {mode}, prompts are guarded and steps only observed" for mode in modes]
+        self.session = ADAPTER.session(
+            port,
+            port.runner.device,
+            found=dataclasses.replace(found, can_repair=found.can_repair and not modes),
+            unguarded=[*notes, *_unguarded(port)],
+            model=port.model,
+            max_requests=port.runner.req_to_token_pool.size,
+            vocab_size=self.vocab_size,
+            find_request=port.find,
+            steps_in_flight=port.parallel.pp_size + 1,
+            max_sampled_width=scheduler.server_args.speculative_num_draft_tokens or 1,
+            decodes=scheduler.is_generation,
+        )
+
+    def admits(self, req: Any) -> bool:
+        self.port.reqs[req.rid] = self.port.arriving = req
+        try:
+            ids = req.origin_input_ids if has_plain_prompt(req) else []
+            self.session.check_prompt(_PROMPT, req.rid, ids, self.vocab_size, self._next_stamp())
+        finally:
+            self.port.arriving = None
+        return not req.finished()
+
+    @contextlib.contextmanager
+    def launching(self, call: Call) -> Iterator[None]:
+        batch, is_decode = call["batch"], call["batch"].forward_mode.is_decode()
+        with contextlib.ExitStack() as inside:
+            # A step's buffer must be set up in the order of the stream that checks its ids.
+            with self._forward_stream():
+                step = inside.enter_context(self._new_step(batch, is_decode))
+                if is_decode and self.has_draft_model:
+                    is_chain = self.scheduler.server_args.speculative_eagle_topk == 1
+                    step.begin_drafter(step.device, decoding=is_chain)
+            yield
+
+    @contextlib.contextmanager
+    def delivering(self, call: Call) -> Iterator[None]:
+        step, port = self.port.steps[call["batch"].forward_iter], self.port
+        self._wait_for(call["result"])
+        outside, port.delivering, step.memo.result = port.delivering, step.memo, call["result"]
+        try:
+            with self.session.delivery(step):
+                yield
+        finally:
+            port.delivering, step.memo.result = outside, None
+
+    def withhold_from_grammars(self, call: Call) -> None:
+        """A verify step has grammars read the tokens of the step before it, ahead of delivery."""
+        step = self.port.steps[call["batch"].forward_iter]
+        if step.memo is not self.port.delivering:
+            self._wait_for(call["result"])
+            step.memo.hidden |= self.session.withheld(step)
+
+    def hide_rows(self, call: Call) -> None:
+        batch = call["batch"]
+        if hidden := self.port.steps[batch.forward_iter].memo.hidden:
+            rows = zip(call.result, batch.reqs, strict=True)
+            call.result = [is_live and req.rid not in hidden for is_live, req in rows]
+
+    def settle(self, call: Call) -> None:
+        self.port.settle(call["running_batch"], call["last_batch"])
+
+    def propose_policy(self, call: Call) -> None:
+        """Send a switch with the requests, so that every rank takes it in the same step."""
+        parallel = self.port.parallel
+        is_leader = parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0
+        if is_leader and (policy := current_policy()) is not self.agreed_policy:
+            call["local_reqs"] = [*(call["local_reqs"] or ()), policy]
+
+    def take_policy(self, call: Call) -> None:
+        for policy in [each for each in call.result or () if isinstance(each, Policy)]:
+            self.agreed_policy = policy
+            call.result = [each for each in call.result if each is not policy]
+
+    def _next_stamp(self) -> Stamp:
+        return Stamp(self.scheduler.forward_ct + 1, self.agreed_policy.value)
+
+    def _new_step(self, batch: Any, is_decode: bool) -> Step:
+        reqs, stamp = {req.rid: req for req in batch.reqs}, self._next_stamp()
+        step = self.session.step(reqs, stamp=stamp, is_decode=is_decode)
+        step.memo = Launch(reqs, self.vocab_size, self.drafts_a_tree)
+        self.port.steps[stamp.number] = step
+        # Logprobs are gathered by every row's id, so then none may go unchecked.
+        if not is_decode and batch.chunked_req in batch.reqs and not batch.return_logprob:
+            row = batch.reqs.index(batch.chunked_req)
+            step.batch = Batch([*reqs], discarded=[each == row for each in range(len(reqs))])
+            step.memo.discarded = torch.arange(len(reqs), device=step.device) == row
+        if step.watched:
+            step.expect(self._stages(is_decode))
+        return step
+
+    def _stages(self, is_decode: bool) -> Iterator[Stage]:
+        parallel, group = self.port.parallel, self.scheduler.pp_group
+        yield Stage.OUTPUT
+        if self.drafts_a_tree or self.scheduler.spec_algorithm.is_none():
+            yield Stage.INPUTS
+            yield from [Stage.EMBEDDING] * (parallel.pp_rank == 0)
+        if self.scheduler.is_generation and group.is_last_rank:
+            yield from (Stage.LOGITS, Stage.SAMPLED)
+        if is_decode and self.drafts_a_tree and parallel.pp_size == 1:
+            yield from [Stage.DRAFTS, *[Stage.DRAFTER_EMBEDDING] * self.has_draft_model]
+
+    def _forward_stream(self) -> Any:
+        overlaps = srt("managers.scheduler").get_schedule().launches_before_result
+        return self.scheduler.forward_stream_ctx if overlaps else contextlib.nullcontext()
+
+    def _wait_for(self, result: Any) -> None:
+        """Make the wait that SGLang is about to make for a step's tokens."""
+        if (copy_done := getattr(result, "copy_done", None)) is not None:
+            copy_done.synchronize()
+        elif self.session.device.type != "cpu":
+            self.scheduler.device_module.current_stream().synchronize()
+
+
+def _observed_modes(port: Port, drafts_blocks: bool) -> list[str]:
+    """Return the modes in use in which a repair could not be followed by its request's failure."""
+    module = srt("managers.scheduler")
+    modes = {
+        "pipeline parallelism": port.parallel.pp_size > 1,
+        "disaggregation": module.get_disagg().disaggregation_mode != "null",
+        "a diffusion model": port.scheduler.server_args.dllm_algorithm is not None,
+        "a drafter of the DFlash family": drafts_blocks,
+        "verification in a graph": module.envs.SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH.get(),
+    }
+    return [mode for mode, is_on in modes.items() if is_on]
+
+
+def _unguarded(port: Port) -> Iterator[str]:
+    if port.scheduler.enable_hierarchical_cache:
+        yield "KV that has reached the hierarchical cache is neither evicted nor zeroed"
+    for runner in port.runners():
+        if not kv.layers_of(runner):
+            pool = type(runner.token_to_kv_pool).__name__
+            yield f"a NaN's KV is neither zeroed nor examined: the layout of {pool} is not known"
+
+
+_guard: Guard | None = None
+
+
+def _start(call: Call) -> Step:
+    """Start before any graph is captured, so that the checks inside graphs are captured too."""
+    global _guard
+    if _guard is None or _guard.scheduler is not call["self"]:
+        _guard = Guard(call["self"])
+    return _guard.session.dummy
+
+
+def _hook(method: Callable[[Guard, Call], Any]) -> Callable[[Call], Any]:
+    return lambda call: _guard and method(_guard, call)
+
+
+def _check_arrivals(add_to_queue: Callable[..., None]) -> Callable[..., None]:
+    admits = contained(_PROMPT.function, Guard.admits, default=True)
+
+    def probed(self: Any, req: Any, is_retracted: bool = False) -> None:
+        if _guard is None or is_retracted or admits(_guard, req):
+            add_to_queue(self, req, is_retracted)
+
+    return probed
+
+
+def attach(module: ModuleType) -> None:
+    ADAPTER.attach()
+    name_layers(getattr(module, checks.LAYER, ()))
+
+
+_SCHEDULER, _PARTS = "sglang.srt.managers.scheduler", "sglang.srt.managers.scheduler_components"
+_RESULTS, _PROCESSOR = f"{_PARTS}.batch_result_processor", "SchedulerBatchResultProcessor"
+
+# fmt: off
+ADAPTER = Adapter("SGLang", [
+    Probe("start", _SCHEDULER, "Scheduler.init_all_cuda_graphs", around=_start, essential=True,
+          needs=("get_parallel", "get_disagg", "get_schedule", "envs")),
+    Probe("prompts", _SCHEDULER, "Scheduler._add_request_to_queue", ("req", "is_retracted"),
+          wrap=_check_arrivals, essential=True, needs=("Scheduler._reject_bad_request",)),
+    Probe("launch", _SCHEDULER, "Scheduler.run_batch", ("batch",),
+          around=_hook(Guard.launching), essential=True),
+    Probe("delivery", _SCHEDULER, "Scheduler.process_batch_result", ("batch", "result"),
+          around=_hook(Guard.delivering), essential=True,
+          needs=("FINISH_ABORT", "RequestRetirer.abort")),
+    Probe("withheld rows", _RESULTS, f"{_PROCESSOR}._rows_still_in_batch", ("batch",),
+          after=_hook(Guard.hide_rows), essential=True),
+    Probe("grammars", _RESULTS, f"{_PROCESSOR}.resolve_output_ids", ("result", "batch"),
+          before=_hook(Guard.withhold_from_grammars)),
+    Probe("scrubbing and retries", _SCHEDULER, "Scheduler.get_next_batch_to_run",
+          ("running_batch", "last_batch"), before=_hook(Guard.settle), essential=True,
+          needs=("RequestRetirer.retract",)),
+    Probe("policy switch", f"{_PARTS}.request_receiver", "SchedulerRequestReceiver.recv_requests",
+          ("local_reqs",), before=_hook(Guard.propose_policy), after=_hook(Guard.take_policy)),
+    *checks.PROBES,
+], scheduler=lambda port: port)
+# fmt: on

@@ -1,0 +1,150 @@
+"""Where the ids and logits are in one step of SGLang: its models, its sampler and its verifier."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tokensan.probes import (
+    Batch,
+    Call,
+    Event,
+    Probe,
+    Role,
+    Rows,
+    Sampled,
+    Site,
+    Step,
+    current_step,
+    guard_layer,
+)
+from tokensan.probes.adapters.sglang.scheduler import Launch
+
+_INPUTS = Site(Event.MODEL_INPUTS, "ModelRunner.forward")
+_ROTATION = Site(Event.ROTATION, "ModelRunner.forward", drafter=True)
+_DRAFTS = Site(Event.DRAFT_OUTPUT, "SamplingPipeline.bind_verify", drafter=True)
+_VERIFY_INPUTS = Site(Event.MODEL_INPUTS, "SamplingPipeline.bind_verify")
+_SAMPLED = Site(Event.SAMPLER_OUTPUT, "Sampler.forward")
+_ACCEPTED = Site(Event.SAMPLER_OUTPUT, "VerifyStep.commit")
+_FUTURE_TOKENS = Site(Event.NEXT_TOKEN, "FutureMap.relay", role=Role.NEXT_TOKEN)
+
+
+def in_step(check: Callable[[Call, Step, Launch], None]) -> Callable[[Call], None]:
+    """Make a hook of `check` that runs only in a step with requests."""
+
+    @functools.wraps(check)
+    def hook(call: Call) -> None:
+        if (step := current_step()) is not None and isinstance(step.memo, Launch):
+            check(call, step, step.memo)
+
+    return hook
+
+
+@in_step
+def check_inputs(call: Call, step: Step, launch: Launch) -> None:
+    runner, batch = call["self"], call["forward_batch"]
+    ids, mode, count = batch.input_ids, batch.forward_mode, len(launch.reqs)
+    if not count or ids is None or mode.is_target_verify():  # `check_drafts` has seen those
+        return
+    rows = Rows(sequence_lengths=batch.seq_lens)
+    if mode.is_extend() and not mode.is_draft_extend_v2():
+        lengths = batch.extend_seq_lens
+        may_hold_markers = batch.contains_mm_inputs() or batch.input_embeds is not None
+        rows = rows._replace(ends=lengths.cumsum(0), exempt=lengths if may_hold_markers else None)
+    elif runner.is_draft_worker and len(ids) % count == 0:
+        ids = ids.view(count, -1)
+    if not runner.is_draft_worker:
+        launch.lengths = batch.seq_lens
+        step.check_inputs(_INPUTS, ids, launch.vocab_size, rows)
+    elif launch.drafts_a_tree:
+        step.check_inputs(_ROTATION, ids, runner.model_config.vocab_size, rows)
+
+
+@in_step
+def check_drafts(call: Call, step: Step, launch: Launch) -> None:
+    rows, request_ids = call["rows"], step.batch.request_ids
+    if not request_ids:
+        return
+    ids, launch.lengths = rows.draft_tokens, call["batch"].seq_lens + rows.width
+    launch.verifies = True
+    step.batch = Batch(request_ids, dict.fromkeys(request_ids, range(rows.width - 1)))
+    if not rows.is_block:  # a block's model has already run
+        step.check_ids(_DRAFTS, ids[:, 1:], launch.vocab_size, Rows(all_drafts=True))
+        layout = Rows(sequence_lengths=launch.lengths)
+        step.check_inputs(_VERIFY_INPUTS, ids, launch.vocab_size, layout)
+
+
+@in_step
+def scan_logits(call: Call, step: Step, launch: Launch) -> None:
+    if launch.reqs:  # `torch.multinomial` would die of a broken row
+        step.scan_logits(call["logits_output"].next_token_logits, repair=True)
+
+
+@in_step
+def check_sampled(call: Call, step: Step, launch: Launch) -> None:
+    """Runs before logprobs are gathered by the ids or, if none are, after the sampler."""
+    ids = call["batch_next_token_ids"] if call.result is None else call.result
+    if step.awaits_sampled:
+        sampled = Sampled(discarded=launch.discarded, sequence_lengths=launch.lengths)
+        step.check_sampled(_SAMPLED, ids, launch.vocab_size, sampled)
+
+
+@in_step
+def scan_verified_logits(call: Call, step: Step, launch: Launch) -> None:
+    logits = call.result[0]
+    # One rank's shard of the vocabulary would give it another verdict than the rest get.
+    if launch.reqs and logits is not None and logits.shape[-1] >= launch.vocab_size:
+        step.scan_logits(logits, last=False, repair=True)
+
+
+@in_step
+def check_accepted(call: Call, step: Step, launch: Launch) -> None:
+    accept = call["accept"]
+    if launch.reqs:
+        sampled = Sampled(
+            accept.accept_lens,
+            sequence_lengths=launch.lengths,
+            places=accept.accept_rows(),
+            source=accept.tokens.view(-1),
+        )
+        step.check_sampled(_ACCEPTED, accept.accept_tokens(), launch.vocab_size, sampled)
+        if launch.drafts_a_tree:  # a replayed graph passes no `ModelRunner.forward`
+            step.begin_drafter(step.device)
+
+
+@in_step
+def check_future_tokens(call: Call, step: Step, launch: Launch) -> None:
+    if launch.reqs and (ids := call["payload"].bonus_tokens) is not None:
+        step.check_ids(_FUTURE_TOKENS, ids, launch.vocab_size)
+
+
+def guard_embedding(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def probed(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return guard_layer(lambda ids: forward(self, ids, *args, **kwargs), input_, self, LAYER)
+
+    return probed
+
+
+LAYER, LAYER_MODULE = "VocabParallelEmbedding", "sglang.srt.layers.vocab_parallel_embedding"
+_RUNNER, _SAMPLER = "sglang.srt.model_executor.model_runner", "sglang.srt.layers.sampler"
+_PIPELINE = "sglang.srt.sampling.sampling_pipeline"
+
+# fmt: off
+PROBES = [
+    Probe("model inputs", _RUNNER, "ModelRunner.forward", ("forward_batch",),
+          before=check_inputs, essential=True),
+    Probe("embedding", LAYER_MODULE, f"{LAYER}.forward", ("input_",), wrap=guard_embedding),
+    Probe("sampler", _SAMPLER, "Sampler.forward", ("logits_output",),
+          before=scan_logits, after=check_sampled),
+    Probe("logprobs", "sglang.srt.layers.logprob_processor",
+          "OutputLogprobProcessor.compute_logprobs", ("batch_next_token_ids",),
+          before=check_sampled),
+    Probe("drafts", _PIPELINE, "SamplingPipeline.bind_verify", ("batch", "rows"),
+          before=check_drafts, essential=True),
+    Probe("verified logits", _PIPELINE, "VerifyStep.adjust", after=scan_verified_logits),
+    Probe("accepted tokens", _PIPELINE, "VerifyStep.commit", ("accept",), before=check_accepted),
+    Probe("future tokens", "sglang.srt.managers.overlap_utils", "FutureMap.relay", ("payload",),
+          before=check_future_tokens),
+]
+# fmt: on

@@ -1,0 +1,107 @@
+"""Reads and zeroes SGLang's KV pools, and shows the examiner one request's part of them."""
+
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tokensan.probes import Attend, Evidence, Trail, layer_of
+from tokensan.probes.adapters.sglang.requests import has_plain_prompt
+
+T = TypeVar("T")
+
+# Pools with one row a slot, by exact class: a subclass may lay its rows out in another way.
+_BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}
+
+
+def srt(module: str) -> Any:
+    """Return a module under `sglang.srt` that SGLang has imported."""
+    return sys.modules[f"sglang.srt.{module}"]
+
+
+def layers_of(runner: Any) -> list[tuple[Tensor, ...]]:
+    """Return each layer's buffers, all indexed by slot first. An unknown pool has none."""
+    pool = runner.token_to_kv_pool
+    names = () if getattr(pool, "use_hnd", False) else _BUFFERS.get(type(pool).__name__, ())
+    return [*zip(*(getattr(pool, name) for name in names), strict=True)]
+
+
+def slots_of(runner: Any, req: Any) -> Tensor:
+    if not req.kv.holds_kv:
+        return torch.empty(0, dtype=torch.int64, device=runner.device)
+    table: Tensor = runner.req_to_token_pool.req_to_token
+    return table[req.kv.req_pool_idx, : req.kv.kv_allocated_len].to(torch.int64, copy=True)
+
+
+def broken_slots(runner: Any, slots: Tensor) -> Tensor:
+    is_broken = torch.zeros_like(slots, dtype=torch.bool)
+    for buffers in layers_of(runner):
+        is_broken |= ~_read(runner, buffers, slots).isfinite().flatten(1).all(1)
+    return slots[is_broken]
+
+
+def zero_pages(runner: Any, pages: Tensor, page_size: int) -> None:
+    slots = (pages[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()
+    for buffers in layers_of(runner):
+        for buffer in buffers:
+            buffer[slots] = 0
+
+
+def _read(runner: Any, buffers: tuple[Tensor, ...], slots: Tensor) -> Tensor:
+    entries = torch.cat([buffer[slots] for buffer in buffers], dim=-1)
+    entries = entries.view(runner.token_to_kv_pool.dtype)  # fp8 is stored as bytes
+    return entries if entries.itemsize > 1 else entries.float()
+
+
+class RequestCache(Evidence):
+    def __init__(
+        self, runner: Any, req: Any, length: int, on_every_rank: Callable[[Any], list[Any]]
+    ) -> None:
+        self._runner, self._req, self._on_every_rank = runner, req, on_every_rank
+        self._buffers, self._slots = layers_of(runner), slots_of(runner, req)[:length]
+        self._parameters = [*runner.model.named_parameters(remove_duplicate=False)]
+        self.layers, self.length = range(len(self._buffers)), length
+
+    def cache(self, layer: int) -> Tensor:
+        return _read(self._runner, self._buffers[layer], self._slots)
+
+    def parameters(self, layer: int | None) -> list[tuple[str, Tensor]]:
+        return [each for each in self._parameters if layer_of(each[0]) == layer]
+
+    def on_every_rank(self, value: T) -> list[T]:
+        return self._on_every_rank(value)
+
+    def replay(self, position: int, attend: Attend, trail: Trail) -> bool:
+        runner, req, parallel = self._runner, self._req, srt("managers.scheduler").get_parallel()
+        is_whole_model = len(self._buffers[0]) == 2 and parallel.attn_tp_size == parallel.tp_size
+        if not (is_whole_model and has_plain_prompt(req) and req.lora_id is None):
+            return False
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, layer: Any, *_: Any, **__: Any) -> Tensor:
+            heads = q.view(layer.tp_q_head_num, -1), k[0], v[0]
+            return attend(layer.layer_id, *heads, layer.scaling).view(1, -1)
+
+        token = [*req.origin_input_ids, *req.output_ids][position]
+        values = [[token], [position], [position + 1], [req.kv.req_pool_idx], [0]]
+        ids, positions, lengths, rows, null_slot = torch.tensor(values, device=runner.device)
+        batches = srt("model_executor.forward_batch_info")
+        contexts = srt("model_executor.forward_context")
+        batch = batches.ForwardBatch(
+            forward_mode=batches.ForwardMode.DECODE,
+            batch_size=1,
+            input_ids=ids,
+            positions=positions,
+            req_pool_indices=rows,
+            seq_lens=lengths,
+            seq_lens_sum=position + 1,
+            out_cache_loc=null_slot,
+            capture_hidden_mode=batches.CaptureHiddenMode.NULL,
+        )
+        context = contexts.ForwardContext(attn_backend=SimpleNamespace(forward=forward))
+        with contexts.forward_context(context), trail.watching(runner.model):
+            logits = runner.model(ids, positions, batch).next_token_logits
+        trail.see("lm_head", logits.masked_fill(logits.isneginf(), 0))  # a model may mask tokens
+        return True

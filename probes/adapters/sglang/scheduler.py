@@ -1,0 +1,188 @@
+"""The guard's port to SGLang's scheduler, of which each rank has a copy."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from cachetools import FIFOCache
+from torch import Tensor
+
+from tokensan.probes import Examiner, Request, Scheduler, Step, Verdict, blamed_parameters
+from tokensan.probes.adapters.sglang import kv
+from tokensan.probes.adapters.sglang.kv import srt
+from tokensan.probes.adapters.sglang.requests import describe
+
+
+@dataclass
+class Launch:
+    """A step's `memo`: what its hooks and its delivery need of the batch."""
+
+    reqs: dict[str, Any]
+    vocab_size: int
+    drafts_a_tree: bool  # as EAGLE and n-gram do. A chain is a tree too
+    verifies: bool = False
+    lengths: Tensor | None = None
+    discarded: Tensor | None = None
+    hidden: set[str | None] = field(default_factory=set)  # SGLang is to pass over their rows
+    result: Any = None
+
+
+class Port(Scheduler):
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.runner = scheduler, scheduler.tp_worker.model_runner
+        self.parallel = srt("managers.scheduler").get_parallel()
+        self.model = str(scheduler.server_args.served_model_name)
+        self.reqs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.steps: FIFOCache[int, Step] = FIFOCache(self.parallel.pp_size + 3)  # by `forward_iter`
+        self.arriving: Any = None  # the request whose prompt is being checked
+        self.delivering = Launch({}, 0, False)
+        self._examiner = Examiner(records=self.parallel.attn_tp_rank == 0)
+        self._scrubbed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._sharers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Work for `settle`, since the next step may be running on these slots.
+        self._to_retract: dict[Any, None] = {}
+        self._to_zero: list[Tensor] = []
+        self._must_flush = False
+
+    def find(self, request_id: str) -> Request | None:
+        req = self._req(request_id)
+        return req and describe(req, self.model, generates=self.scheduler.is_generation)
+
+    def is_running(self, request_id: str) -> bool:
+        req = self._req(request_id)
+        return req is not None and (req is self.arriving or _is_live(req))
+
+    def fail(self, request_id: str, reason: str) -> None:
+        req, is_callers = self._req(request_id), blamed_parameters(reason)
+        # With a plain int, an OpenAI stream would end with no error event.
+        status = HTTPStatus.BAD_REQUEST if is_callers else HTTPStatus.INTERNAL_SERVER_ERROR
+        if req is self.arriving:
+            self.scheduler._reject_bad_request(req, reason)
+        elif not req.finished():
+            end = srt("managers.scheduler").FINISH_ABORT(reason, status)
+            self.scheduler.request_retirer.abort(req, reason=end, finished_reason=end.to_json())
+
+    def delivered(self, request_id: str) -> int:
+        launch = self.delivering
+        if request_id not in launch.reqs or request_id in launch.hidden:
+            return 0
+        req, rows = launch.reqs[request_id], getattr(launch.result, "output_ids", None)
+        given = len(rows[[*launch.reqs].index(request_id)]) if rows else 1
+        return given - (len(req.output_ids) - len(req.output_ids_through_stop))
+
+    def progress(self) -> Iterator[tuple[str, int, bool]]:
+        reqs = self.delivering.reqs.values()
+        return ((req.rid, len(req.output_ids), req.finished()) for req in reqs)
+
+    def num_requests(self) -> int:
+        return sum(map(_is_live, self.reqs.values()))
+
+    def evict(self, request_id: str) -> None:
+        req = self._req(request_id)
+        req.skip_radix_cache_insert = True
+        # The chunks of a long prompt are published before its logits are seen.
+        self._must_flush |= not req.output_ids and req.kv.cache_protected_len > req.cached_tokens
+
+    def all_ranks_agree(self, vote: bool) -> bool:
+        return all(self._on_every_rank(vote))
+
+    def examine(self, request_id: str, verdict: Verdict) -> bool:
+        req = self._req(request_id)
+        is_readable = self.parallel.pp_size == 1 and kv.layers_of(self.runner) and req.kv.holds_kv
+        if is_readable and verdict.position is not None and req not in self._sharers:
+            self._wait_for_device()
+            length = len(req.origin_input_ids) + verdict.position
+            evidence = kv.RequestCache(self.runner, req, length, self._on_every_rank)
+            evidence.inherited_tokens = req.cached_tokens if self.shares_poison(request_id) else 0
+            evidence.had_drafts = self.delivering.verifies
+            self._examiner.examine(verdict, evidence)
+        return False
+
+    def shares_poison(self, request_id: str) -> bool:
+        req = self._req(request_id)
+        inherited = kv.slots_of(self.runner, req)[: req.cached_tokens]
+        is_broken = len(kv.broken_slots(self.runner, inherited)) > 0
+        return any(self._on_every_rank(is_broken or req in self._sharers))
+
+    def scrub(self, request_id: str) -> None:
+        req = self._req(request_id)
+        self._to_zero.append(slots := kv.slots_of(self.runner, req))
+        if req in self._scrubbed:
+            return
+        self._scrubbed.add(req)
+        self._wait_for_device()
+        published = kv.broken_slots(self.runner, slots[: req.kv.cache_protected_len])
+        self._must_flush |= any(self._on_every_rank(len(published) > 0))
+        # The radix cache keeps a prefix for as long as any request holds it.
+        for other in [each for each in self.reqs.values() if self._must_flush and _is_live(each)]:
+            holds_it = bool(torch.isin(kv.slots_of(self.runner, other), published).any())
+            if other is not req and any(self._on_every_rank(holds_it)):
+                self._sharers.add(other)
+                self._to_zero.append(kv.slots_of(self.runner, other))
+                self.retry(other.rid)
+
+    def retry(self, request_id: str) -> int | None:
+        req = self._req(request_id)
+        is_plain = req.beam_group is None and req.input_embeds is None
+        if not (is_plain and req.resumable_by_reprefill) or req is self.scheduler.chunked_req:
+            return None
+        for step in self.steps.values():
+            step.memo.hidden.add(request_id)
+        self._to_retract[req] = None
+        return int(self.scheduler.forward_ct)
+
+    def settle(self, *batches: Any) -> None:
+        """Retract, evict and zero what was asked for, before the next batch is given slots."""
+        if not (self._to_retract or self._to_zero or self._must_flush):
+            return
+        scheduler, cache = self.scheduler, self.scheduler.tree_cache
+        retracted, self._to_retract = [each for each in self._to_retract if each.kv.holds_kv], {}
+        slots, self._to_zero = self._to_zero, []
+        must_flush, self._must_flush = self._must_flush, False
+        self._wait_for_device()
+        for batch in filter(None, batches) if retracted else ():
+            batch.filter_batch(reqs_to_exclude=retracted)
+            batch.batch_is_full = False
+        for req in retracted:
+            scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
+            scheduler._add_request_to_queue(req, is_retracted=True)
+        if must_flush:  # SGLang cannot evict one prefix
+            cache.evict(srt("mem_cache.base_prefix_cache").EvictParams(cache.evictable_size()))
+        if slots:
+            self._zero_unless_in_use(torch.cat(slots))
+
+    def runners(self) -> list[Any]:
+        """Return the target's model runner and the drafter's."""
+        drafters = getattr(self.scheduler.draft_worker, "_draft_model_runners", tuple)
+        return [self.runner, *drafters()]
+
+    def _zero_unless_in_use(self, slots: Tensor) -> None:
+        cache, size = self.scheduler.tree_cache, self.scheduler.page_size
+        in_use = [slots[:0], *(kv.slots_of(self.runner, req) for req in self.reqs.values())]
+        if cache.supports_prefix_sharing() and cache.evictable_size():
+            in_use.append(cache.all_values_flatten().to(slots))
+        pages = torch.cat([slots // size, slots.new_zeros(1)]).unique()  # padding writes to page 0
+        pages = pages[~torch.isin(pages, torch.cat(in_use) // size)]
+        for runner in self.runners():
+            kv.zero_pages(runner, pages, size)
+        self._wait_for_device()
+
+    def _req(self, request_id: str) -> Any:
+        """A client may use an id again while the last step of its earlier request is in flight."""
+        return self.delivering.reqs.get(request_id) or self.reqs.get(request_id)
+
+    def _wait_for_device(self) -> None:
+        self.scheduler.device_module.synchronize()
+
+    def _on_every_rank(self, value: Any) -> list[Any]:
+        values = [value] * self.parallel.attn_tp_size
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, value, self.scheduler.attn_tp_cpu_group)
+        return values
+
+
+def _is_live(req: Any) -> bool:
+    return not req.finished() and req.owner_list is not None

@@ -1,0 +1,227 @@
+"""Real SGLang servers in its rig, and a client for them."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from pathlib import Path
+from threading import Event
+
+import psutil
+
+from tests.real_vllm import checkpoints, servers
+from tests.real_vllm.rig import PATIENCE, Rig, Trace, as_flags, importable_from_checkout, stop
+from tests.support.rigs import RIGS
+
+RIG = Rig("sglang")
+V = checkpoints.SMALL_VOCAB
+KV_SLOTS = 4096
+_numbers = itertools.count()
+
+
+def eagle_head(vocab):
+    """The weights of vLLM's head, under the name by which SGLang loads them."""
+    from safetensors.numpy import load_file
+
+    config = checkpoints.config("Llama", vocab, 1) | {"architectures": ["LlamaForCausalLMEagle"]}
+    weights = Path(checkpoints.eagle(vocab), "model.safetensors")
+    return checkpoints.save(f"sglang-eagle-{vocab}", config, lambda: load_file(weights))
+
+
+def engine_options(drafter=None, overlap=True, vocab=V, **overrides):
+    options = {
+        "model_path": overrides.get("model_path") or checkpoints.target(vocab),
+        "served_model_name": "tiny",
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "dtype": "float32",
+        "context_length": 256,
+        "max_total_tokens": KV_SLOTS,
+        "max_running_requests": 8,
+    }
+    if not overlap:
+        options["disable_overlap_schedule"] = True
+    if drafter:
+        options |= {"speculative_algorithm": drafter, "speculative_num_draft_tokens": 3}
+    if drafter == "NGRAM":
+        options["speculative_ngram_max_bfs_breadth"] = 1
+    elif drafter:
+        model = eagle_head(vocab) if drafter == "EAGLE" else checkpoints.draft(vocab)
+        options["speculative_draft_model_path"] = model
+        options |= {"speculative_num_steps": 2, "speculative_eagle_topk": 1}
+    return options | overrides
+
+
+def environment(folder, ranks=1):
+    home = RIGS / RIG.version
+    return {
+        "PATH": f"{home / 'bin'}:{os.environ['PATH']}",  # n-gram's C++ is built with its ninja
+        "SGLANG_CACHE_DIR": str(home / "cache"),
+        "SGLANG_JIT_CACHE_DIR": str(home / "cache/jit"),
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([str(min(os.sched_getaffinity(0)))] * ranks),
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",
+        # It stops the scheduler if, when idle, a KV slot or a request's row is unaccounted for.
+        "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+    }
+
+
+def request(fault=None, prompt=None, stream=True, **params):
+    """A body for `/generate`, greedy unless it says otherwise. See the plugin for `fault`."""
+    fields = {name: params.pop(name) for name in ("return_logprob",) if name in params}
+    return {
+        "rid": f"r{next(_numbers)}" + (f"@{fault}" if fault else ""),
+        "input_ids": prompt or [300, 301, 302, 303, 304],
+        "sampling_params": {"temperature": 0, "max_new_tokens": 8, **params},
+        "stream": stream,
+        **fields,
+    }
+
+
+def bystander(**params):
+    return request(prompt=[500, 501, 502, 500, 501], **{"max_new_tokens": 24, **params})
+
+
+@dataclass
+class Reply:
+    status: int | None = None  # of the reply or of a stream's error; None if it was cut off
+    token_ids: list[int] = field(default_factory=list)  # all that were ever sent
+    finish: dict = field(default_factory=dict)
+    message: str = ""
+    cached_tokens: int = 0
+    logprob_ids: list[int] = field(default_factory=list)
+
+    def take(self, chunk):
+        meta = chunk.get("meta_info", {})
+        self.token_ids = max(self.token_ids, chunk.get("output_ids", []), key=len)
+        self.logprob_ids = [each[1] for each in meta.get("output_token_logprobs") or ()] or (
+            self.logprob_ids
+        )
+        self.cached_tokens = meta.get("cached_tokens", self.cached_tokens)
+        self.finish = meta.get("finish_reason") or self.finish
+        error = chunk.get("error") or (chunk if chunk.get("object") == "error" else self.finish)
+        self.message = error.get("message", self.message)
+        if self.status in (None, 200) and error:
+            self.status = error.get("status_code") or error.get("code") or 200
+
+
+class ForkServer:
+    """The parent of servers: under `tokensan run` if `wrapped`, else stock SGLang."""
+
+    def __init__(self, folder, wrapped):
+        self.folder = Path(folder)
+        self.log = self.folder / "fork-server.log"
+        wrapper = [RIG.program("tokensan"), "run", "--"] * wrapped
+        module = importable_from_checkout("tests.real_sglang.fork_server")
+        with open(self.log, "wb") as log:
+            self.process = subprocess.Popen(
+                [*wrapper, RIG.program("python"), *module],
+                cwd=folder,
+                env=RIG.environment(folder, **environment(folder)),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
+
+    def fork(self, *arguments):
+        print(json.dumps(arguments), file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        assert answer, self.log.read_text()
+        return int(answer)
+
+    def close(self):
+        stop(self.process)
+
+
+class Server:
+    """One HTTP server, guarded if it has a policy. `launch` starts it and gives its process id."""
+
+    _open, post = servers.Server._open, servers.Server.post
+
+    def __init__(self, launch, folder, policy=None, variables=None, **options):
+        self.folder = Path(tempfile.mkdtemp(prefix="server-", dir=folder))
+        self.log, self.trace = self.folder / "server.log", Trace(RIG, self.folder / "trace")
+        self.port = servers._free_port()
+        variables = environment(
+            self.folder, options.get("tp_size", 1) * options.get("pp_size", 1)
+        ) | (variables or {})
+        if policy:
+            variables |= {"TOKENSAN_POLICY": policy, "TOKENSAN_TRACE_DIR": str(self.trace.folder)}
+        options = engine_options(**options) | {"host": "127.0.0.1", "port": self.port}
+        self.log.touch()
+        self.pid = launch(str(self.log), variables, [*as_flags(options), "--skip-server-warmup"])
+        deadline = time.monotonic() + PATIENCE
+        while "The server is fired up" not in self.log.read_text():
+            if not self.is_alive() or time.monotonic() > deadline:
+                self.close()
+                raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-6000:]}")
+            time.sleep(0.1)
+
+    def is_alive(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            has_ended = psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+            return not has_ended and not self.has_crashed()
+        return False
+
+    def has_crashed(self):
+        return "Scheduler hit an exception" in self.log.read_text()
+
+    def generate(self, body, begun=None):
+        reply = Reply()
+        with contextlib.suppress(OSError, HTTPException), self._open("/generate", body) as response:
+            if response.status != 200 or not body["stream"]:
+                reply.take(json.load(response))
+                reply.status = response.status
+            for line in response:
+                if line.startswith(b"data: {"):
+                    reply.take(json.loads(line.removeprefix(b"data: ")))
+                    begun and begun.set()
+        return reply
+
+    def run(self, first, *others):
+        """Sends the others once the first one's stream has begun, and gives all the replies."""
+        begun = Event()
+        with ThreadPoolExecutor(1 + len(others)) as pool:
+            replies = [pool.submit(self.generate, first, begun)]
+            replies[0].add_done_callback(lambda _: begun.set())
+            begun.wait(PATIENCE)
+            replies += [pool.submit(self.generate, body) for body in others]
+            while not all(reply.done() for reply in replies):
+                if self.has_crashed():  # SGLang would take five seconds over it.
+                    self.close()
+                time.sleep(0.02)
+            return [reply.result() for reply in replies]
+
+    def is_idle_with_no_leak(self):
+        """SGLang flushes its cache only when idle, and checks its pools before that."""
+        with self._open("/flush_cache?timeout=30") as response:
+            return response.status == 200 and self.is_alive()
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def forking(folder):
+    """Yields `start(policy, ...)`. What it starts lives until the end, or until it is closed."""
+    parents = {}
+    with contextlib.ExitStack() as cleanup:
+
+        def start(policy=None, **options):
+            if (wrapped := bool(policy)) not in parents:
+                parents[wrapped] = ForkServer(tempfile.mkdtemp(dir=folder), wrapped)
+                cleanup.callback(parents[wrapped].close)
+            server = Server(parents[wrapped].fork, folder, policy, **options)
+            return cleanup.enter_context(contextlib.closing(server))
+
+        yield start
