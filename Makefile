@@ -37,11 +37,18 @@ test-vllm: $(READY)
 
 test-wide: $(READY)
 	$(PYTHON) -m tests.support.rigs
-	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm -m wide
+	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm tests/real_sglang -m wide
 
 demo-vllm:
 	$(PYTHON) -m tests.support.rigs 0.17.1
 	.rigs/0.17.1/bin/python -m tests.real_vllm.demo
+
+# The official SGLang wheel on the CPU: see docs/sglang.md.
+.PHONY: test-sglang
+
+test-sglang: $(READY)
+	$(PYTHON) -m tests.support.rigs sglang
+	$(BIN)/pytest $(IN_PARALLEL) tests/real_sglang -m 'not wide'
 
 # A real Jaeger, Chromium and promtool: see docs/jaeger.md.
 .PHONY: test-jaeger
@@ -107,7 +114,7 @@ bench-engine: $(READY)
 SOAK_REQUESTS ?= 2000
 
 faults: $(READY)
-	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0 sglang
 	$(BIN)/python -m tests.faults
 
 soak: $(READY)

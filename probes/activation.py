@@ -65,6 +65,14 @@ def activate_as_plugin() -> None:
         activate()
 
 
+def activate_as_plugin_or_exit() -> None:
+    """Do the same for SGLang, which would log a plugin's `Exception` and serve unguarded."""
+    try:
+        activate_as_plugin()
+    except Exception as error:
+        raise SystemExit(f"tokensan: {error}") from error
+
+
 def third_party_adapters() -> list[tuple[str, str]]:
     """Return (module to watch, "package.module:name") for each entry point of an adapter.
 

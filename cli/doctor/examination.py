@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokensan.probes.activation import third_party_adapters
 from tokensan.probes.attaching import patching
@@ -21,7 +21,11 @@ from tokensan.probes.attaching.patching import Probe
 from tokensan.probes.attaching.targets import TARGETS
 from tokensan.tracer.settings import Settings, settings
 
-_PACKAGES = ("tokensan", "torch", "triton", "vllm", "transformers", "ray", "opentelemetry-sdk")
+if TYPE_CHECKING:
+    from tokensan.probes import Adapter
+
+_ENGINES = ("vllm", "sglang")
+_PACKAGES = ("tokensan", "torch", "triton", *_ENGINES, "transformers", "ray", "opentelemetry-sdk")
 
 
 class Line(NamedTuple):
@@ -44,12 +48,16 @@ def examine(config: Settings) -> Iterator[Section]:
         for probe in list(patching.offered):  # an adapter attaches to these as they are imported
             with contextlib.suppress(Exception):
                 importlib.import_module(probe.module)
-    ours = [
-        (target, result) for target, result in results.items() if not target.startswith("vllm.")
-    ]
+    ours = [each for each in results.items() if each[0].partition(".")[0] not in _ENGINES]
     yield "Probes", [_probe_line(target, *result) for target, result in (*ours, *theirs)]
+    errors = {target: error for target, (error, _) in results.items()}
     if _is_installed("vllm"):
-        yield from _vllm({target: error for target, (error, _) in results.items()})
+        yield from _vllm(errors)
+    if _is_installed("sglang"):
+        from tokensan.probes.adapters.sglang.adapter import ADAPTER
+
+        title, lines = _section(ADAPTER)
+        yield title, [*lines, *_failures("sglang", errors)]
 
 
 def _versions() -> Iterator[Line]:
@@ -76,7 +84,7 @@ def _trace_folder(config: Settings) -> Line:
 
 @contextlib.contextmanager
 def _aside(config: Settings) -> Iterator[None]:
-    """Discard the records and the output that attaching and importing vLLM produce."""
+    """Discard the records and the output that attaching and importing an engine produce."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
@@ -130,18 +138,23 @@ def _vllm(errors: dict[str, Exception | None]) -> Iterator[Section]:
             if _is_absent(home, errors[home]):
                 continue
             runners.append(part.name.removeprefix("vLLM's "))
-        found = part.coverage()
-        lines = [Line(name, "attaches") for name in found.attached]
-        lines += [
-            Line(name, f"does not attach: {why}", True) for name, why in found.missing.items()
-        ]
-        yield part.name + ("" if found.can_repair else " (would only observe)"), lines
+        yield _section(part)
 
     choice = " or the ".join(runners) + (", whichever vLLM starts" if len(runners) > 1 else "")
     chosen = f"the {choice}" if runners else "none: this vLLM has no known model runner"
-    failures = [
+    yield "vLLM", [Line("adapter", chosen, is_problem=not runners), *_failures("vllm", errors)]
+
+
+def _section(adapter: "Adapter") -> Section:
+    found = adapter.coverage()
+    lines = [Line(name, "attaches") for name in found.attached]
+    lines += [Line(name, f"does not attach: {why}", True) for name, why in found.missing.items()]
+    return adapter.name + ("" if found.can_repair else " (would only observe)"), lines
+
+
+def _failures(engine: str, errors: dict[str, Exception | None]) -> list[Line]:
+    return [
         _probe_line(target, error)
         for target, error in errors.items()
-        if target.startswith("vllm.") and error and not _is_absent(target, error)
+        if target.startswith(f"{engine}.") and error and not _is_absent(target, error)
     ]
-    yield "vLLM", [Line("adapter", chosen, is_problem=not runners), *failures]

@@ -11,7 +11,8 @@ Body = dict[str, Any]
 _PARAMETERS = """temperature top_p top_k min_p seed n max_tokens min_tokens ignore_eos
     presence_penalty frequency_penalty repetition_penalty logprobs prompt_logprobs
     skip_special_tokens spaces_between_special_tokens include_stop_str_in_output"""
-_CONSTRAINTS = "structured_outputs bad_words allowed_token_ids logit_bias stop stop_token_ids"
+_CONSTRAINTS = """structured_outputs bad_words allowed_token_ids logit_bias stop stop_token_ids
+    regex json_schema ebnf"""
 _NEEDED = ("model", "prompt")
 
 

@@ -108,7 +108,8 @@ def judge(status: int, lines: Iterable[bytes]) -> Answer:
             kind = "an error event" if status == 200 else f"status {status}"
             text = fields.get("message") or error
             # Another 4xx is a refusal, and a 502 or 503 is the gateway's.
-            is_fault = code == 500 or not isinstance(code, int) or "request_id" in fields
+            is_ours = "request_id" in fields or str(text).startswith("tokensan: ")
+            is_fault = code == 500 or not isinstance(code, int) or is_ours
             detail = f"{kind}: {printable(text, 400)}" if text else kind
             return Answer(Result.FAULT if is_fault else Result.REFUSED, detail)
         for choice in _objects(message.get("choices")):

@@ -4,13 +4,15 @@ Every wrapped process reads this as it starts, so it imports nothing.
 """
 
 _VLLM = "tokensan.probes.adapters.vllm"
+_SGLANG = "tokensan.probes.adapters.sglang.adapter"
 
 TARGETS = {
     "torch": "tokensan.probes.pytorch.adapter:ADAPTER",
     "torch._inductor.codecache": "tokensan.probes.pytorch.compile_cache:keep_cache_tag",
     "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:ADAPTER",
     "transformers.generation.utils": "tokensan.probes.adapters.transformers:ADAPTER",
-    "sglang.srt.layers.vocab_parallel_embedding": "tokensan.probes.adapters.sglang.adapter:attach",
+    "sglang.srt.layers.vocab_parallel_embedding": f"{_SGLANG}:attach_to_layers",
+    "sglang.srt.managers.scheduler": f"{_SGLANG}:attach_to_scheduler",
     "vllm.envs": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.compilation.backends": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.model_executor.layers.vocab_parallel_embedding": f"{_VLLM}.layers.embedding:attach",

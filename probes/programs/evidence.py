@@ -32,7 +32,9 @@ def evidence(use: Use, flat: int, frames: stack.Stack, table: str | None = None)
             fields |= vocabularies.about_token(value, use.bound)
         place = sum(each * ids.shape[axis + 1 :].numel() for axis, each in enumerate(at))
         if index is not Index.POSITION or source is not None:
-            fields |= samples.about_sample(ids, place, use.ignored)
+            fields |= (sample := samples.about_sample(ids, place, use.ignored))
+            if not sample and stack.is_called_by_unknown_library(frames):
+                fields.pop("supplied_as", None)
     return fields
 
 

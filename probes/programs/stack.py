@@ -1,6 +1,7 @@
 """Reads from the Python stack who made a call, and in which argument its bad index came."""
 
 import inspect
+import itertools
 import linecache
 import os
 import re
@@ -88,6 +89,18 @@ def outermost_call(stack: Stack) -> tuple[nn.Module | None, list[tuple[str, Any]
         if args or kwargs:
             return model, [*(("input", each) for each in args), *kwargs.items()]
     return None, []
+
+
+def is_called_by_unknown_library(stack: Stack) -> bool:
+    """Return whether the outermost model's arguments come from a package that we do not follow.
+
+    It may be an engine that samples its own ids, so they need not be the user's.
+    """
+    above = itertools.takewhile(lambda each: receiver(each[0]) is None, reversed(stack))
+    for frame, _ in outside_pytorch([*above])[-1:]:
+        is_followed = module_name(frame).startswith("transformers.")
+        return bool(_INSTALLED.search(frame.f_code.co_filename)) and not is_followed
+    return False
 
 
 def source_of(

@@ -1,20 +1,25 @@
 """`make faults`: prints the scoreboard as Markdown, and exits 1 if it has a miss."""
 
 import argparse
+import collections
 import contextlib
 import functools
 import os
+import re
 import sys
 import tempfile
 
-from tests.faults import on_engine, on_transformers, on_vllm
+from tests.faults import on_engine, on_sglang, on_transformers, on_vllm
 from tests.faults.score import CHECKS
+from tests.real_sglang.servers import forking
 from tests.real_vllm.engines import Engine, ForkServer
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
-    parser.add_argument("--no-vllm", action="store_true", help="leave out the rows that need a rig")
+    parser.add_argument(
+        "--no-vllm", "--no-rigs", action="store_true", help="leave out the rows that need a rig"
+    )
     parser.add_argument("--reports", action="store_true", help="also print what `explain` says")
     options = parser.parse_args()
     silence_children()
@@ -27,11 +32,14 @@ def main():
         with rigs() as run:
             scores += [run(on_vllm.score_kind, kind) for kind in on_vllm.KINDS]
             look_alikes += [run(on_vllm.score_look_alike, name) for name in on_vllm.LOOK_ALIKES]
+        with tempfile.TemporaryDirectory() as folder, forking(folder) as start:
+            scores += [on_sglang.score_kind(kind, start) for kind in on_sglang.KINDS]
     scores.sort(key=lambda score: score.kind.number)
 
     for score in scores if options.reports else ():
         print(f"== {score.kind.number}. {score.kind.name}, {score.where}\n{score.report}")
-    print(table_of_kinds(scores), table_of_look_alikes(look_alikes), sep="\n\n")
+    tables = table_of_kinds(scores), table_of_look_alikes(look_alikes), table_of_engines(scores)
+    print(*tables, sep="\n\n")
     print(f"\n{totals(scores, look_alikes)}")
     unsound = [each for each in look_alikes if each.false_alarms or not each.occurrences]
     return int(any(score.misses for score in scores) or bool(unsound))
@@ -74,6 +82,19 @@ def table_of_kinds(scores):
 
     heading = ("#", "Kind", "Where", "Unguarded", *map(str.capitalize, CHECKS))
     return _markdown(heading, map(cells, scores))
+
+
+def table_of_engines(scores):
+    """A column for each engine: what a kind does to it unguarded, if the guard got all right."""
+    cells = collections.defaultdict(dict)
+    for score in scores:
+        row, engine = cells[score.kind.number], re.sub(r" [\d.]+$", "", score.where)
+        if score.misses or engine not in row:
+            planted = " (planted)" * score.kind.name.endswith("planted")
+            row[engine] = "MISS" if score.misses else score.unguarded.partition(":")[0] + planted
+    engines = list(dict.fromkeys(engine for row in cells.values() for engine in row))
+    rows = ([number, *(row.get(each, "") for each in engines)] for number, row in cells.items())
+    return _markdown(("#", *engines), rows)
 
 
 def table_of_look_alikes(look_alikes):

@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tests.support.traces import explain
 
 FAILS, GOES_ON, RAISES = "fails alone", "goes on", "raises at the call"
+BITS_OF_A_FLOAT = 1061800448
 CHECKS = ("detected", "request", "origin", "cause", "contained")
 
 
@@ -20,11 +22,24 @@ class Kind:
     fate: str
 
 
+class Scene(NamedTuple):
+    """How a kind is provoked on a real engine."""
+
+    faulty: dict
+    options: dict  # of the engine
+    sound: dict | None = None  # the request without its fault; None if it has no right answer
+    mistake: dict = {}  # noqa: RUF012  further options, which bring the fault
+    needs_history: bool = False  # an earlier request must have been served
+
+
 @dataclass
 class Answer:
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+
+
+NO_RIGHT_ANSWER = Answer(finish_reason="error")
 
 
 @dataclass
@@ -69,6 +84,23 @@ def symptom(played, clean):
     if victim.finish_reason != "error" and clean.victim.finish_reason == "error":
         return "junk, no error"
     return None
+
+
+def score_scene(kind, where, scene, play, vocab_size):
+    """`play(policy, request, **options)` gives what was `Played` and the records of the trace."""
+    faulty, options, sound, mistake, _ = scene
+    clean, _ = play(None, sound, **options)
+    unguarded, _ = play(None, faulty, **options, **mistake)
+    played, records = play("drop", faulty, **options, **mistake)
+    is_junk = unguarded.victim.finish_reason != "error" and unguarded.victim != clean.victim
+    return judge(
+        kind,
+        where,
+        records,
+        unguarded=symptom(unguarded, clean) or ("junk, no error" if is_junk else None),
+        contained=is_contained(played, clean, kind.fate, vocab_size=vocab_size, greedy=True),
+        is_victim=lambda incident: incident["request_id"] in faulty.values(),
+    )
 
 
 def is_contained(played, clean, fate, *, vocab_size, greedy):

@@ -151,9 +151,8 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix="server-", dir=folder))
         self.log, self.trace = self.folder / "server.log", Trace(RIG, self.folder / "trace")
         self.port = servers._free_port()
-        variables = environment(
-            self.folder, options.get("tp_size", 1) * options.get("pp_size", 1)
-        ) | (variables or {})
+        ranks = options.get("tp_size", 1) * options.get("pp_size", 1)
+        variables = environment(self.folder, ranks) | (variables or {})
         if policy:
             variables |= {"TOKENSAN_POLICY": policy, "TOKENSAN_TRACE_DIR": str(self.trace.folder)}
         options = engine_options(**options) | {"host": "127.0.0.1", "port": self.port}
@@ -203,8 +202,9 @@ class Server:
 
     def is_idle_with_no_leak(self):
         """SGLang flushes its cache only when idle, and checks its pools before that."""
-        with self._open("/flush_cache?timeout=30") as response:
+        with contextlib.suppress(OSError), self._open("/flush_cache?timeout=30") as response:
             return response.status == 200 and self.is_alive()
+        return False
 
     def close(self):
         with contextlib.suppress(ProcessLookupError):

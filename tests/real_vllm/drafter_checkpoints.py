@@ -57,6 +57,16 @@ def dflash():
     return checkpoints.save(f"dflash-{_REVISION}", config, weights)
 
 
+def eagle_with_its_own_table(vocab):
+    def weights():
+        table = checkpoints.linear(np.random.default_rng(3), vocab, HIDDEN)
+        head = load_file(f"{checkpoints.eagle(vocab)}/model.safetensors")
+        return head | {"embed_tokens.weight": table}
+
+    config = checkpoints.config("Llama", vocab, layers=1)
+    return checkpoints.save(f"eagle-{vocab}-own-table-{_REVISION}", config, weights)
+
+
 def _target_weights():
     return load_file(f"{checkpoints.target()}/model.safetensors")
 

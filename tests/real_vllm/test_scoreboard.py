@@ -1,4 +1,4 @@
-"""The rows of `make faults` whose mechanism only vLLM has."""
+"""vLLM's column of `make faults`."""
 
 import pytest
 

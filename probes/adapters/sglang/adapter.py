@@ -19,6 +19,8 @@ from tokensan.probes import (
     Stage,
     Stamp,
     Step,
+    announce,
+    attach,
     contained,
     current_policy,
     name_layers,
@@ -198,16 +200,23 @@ def _hook(method: Callable[[Guard, Call], Any]) -> Callable[[Call], Any]:
 def _check_arrivals(add_to_queue: Callable[..., None]) -> Callable[..., None]:
     admits = contained(_PROMPT.function, Guard.admits, default=True)
 
-    def probed(self: Any, req: Any, is_retracted: bool = False) -> None:
+    def probed(self: Any, req: Any, is_retracted: bool = False, *args: Any, **kwargs: Any) -> None:
         if _guard is None or is_retracted or admits(_guard, req):
-            add_to_queue(self, req, is_retracted)
+            add_to_queue(self, req, is_retracted, *args, **kwargs)
 
     return probed
 
 
-def attach(module: ModuleType) -> None:
+def attach_to_layers(module: ModuleType) -> None:
     ADAPTER.attach()
     name_layers(getattr(module, checks.LAYER, ()))
+
+
+def attach_to_scheduler(module: ModuleType) -> None:
+    ADAPTER.attach()
+    attach(ADAPTER.probes, module)
+    if "start" in (found := ADAPTER.coverage()).missing:  # then no `Guard` will say so
+        announce(ADAPTER.name, found, ["no step is checked, and no request is named or failed"])
 
 
 _SCHEDULER, _PARTS = "sglang.srt.managers.scheduler", "sglang.srt.managers.scheduler_components"

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -58,7 +59,7 @@ def check_inputs(call: Call, step: Step, launch: Launch) -> None:
         launch.lengths = batch.seq_lens
         step.check_inputs(_INPUTS, ids, launch.vocab_size, rows)
     elif launch.drafts_a_tree:
-        step.check_inputs(_ROTATION, ids, runner.model_config.vocab_size, rows)
+        step.check_inputs(_ROTATION, ids, launch.vocab_size, rows)
 
 
 @in_step
@@ -121,7 +122,10 @@ def check_future_tokens(call: Call, step: Step, launch: Launch) -> None:
 
 def guard_embedding(forward: Callable[..., Any]) -> Callable[..., Any]:
     def probed(self: Any, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return guard_layer(lambda ids: forward(self, ids, *args, **kwargs), input_, self, LAYER)
+        table, weight = self, getattr(self, "weight", None)
+        if weight is not None and weight.shape[0] > self.num_embeddings_padded:
+            table = SimpleNamespace(num_embeddings=weight.shape[0])  # the target's, lent to EAGLE
+        return guard_layer(lambda ids: forward(self, ids, *args, **kwargs), input_, table, LAYER)
 
     return probed
 

@@ -1,11 +1,12 @@
 """Plants the faults that no ordinary request provokes, below every probe.
 
-A request asks for one at the end of its id: `@kind,value,position` and, for a fault that spares a
+A request asks for them at the end of its id: `@kind,value,position` and, for a fault that spares a
 second try, `,once`. The position counts output tokens from 0. The kinds:
 
     logits    every logit of the row becomes the value, before penalties and masks
     sampled   the innermost sampling function, or the verifier, gives this id
     future    the overlap scheduler's map of future tokens holds it, after the write
+    input     it enters the model's inputs after they have been checked
     draft     the first draft holds it
     layer     the output of the MLP of this layer becomes NaN, for the token behind that position
 """
@@ -30,9 +31,9 @@ class Fault(NamedTuple):
 
 def faults(kind, reqs):
     for row, req in enumerate(reqs):
-        name, *fields = req.rid.partition("@")[2].split(",")
-        if name == kind and req.rid not in _spent:
-            yield row, Fault(req.rid, fields[0], int(fields[1]), "once" in fields)
+        for name, *fields in (each.split(",") for each in req.rid.split("@")[1:]):
+            if name == kind and req.rid not in _spent:
+                yield row, Fault(req.rid, fields[0], int(fields[1]), "once" in fields)
 
 
 def due(kind, reqs, lengths, width=1):
@@ -77,6 +78,8 @@ def install():
             positions = batch.positions.view(len(reqs), -1)
             width, lengths = positions.shape[1], positions[:, 0] + 1
         running.update(lengths=lengths.clone(), width=width)
+        for row, column, fault in due("input", reqs, lengths, width):
+            batch.input_ids[row * width + column] = int(fault.value)
         with contextlib.ExitStack() as hooks:
             for row, column, fault in due("layer", reqs, lengths, width):
                 token = row * width + column
