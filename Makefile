@@ -46,16 +46,18 @@ demo-vllm:
 # The official SGLang wheel on the CPU: see docs/sglang.md.
 .PHONY: test-sglang
 
-test-sglang: $(READY)
+test-sglang: jaeger-tools
 	$(PYTHON) -m tests.support.rigs sglang
 	$(BIN)/pytest $(IN_PARALLEL) tests/real_sglang -m 'not wide'
 
 # A real Jaeger, Chromium and promtool: see docs/jaeger.md.
-.PHONY: test-jaeger
+.PHONY: jaeger-tools test-jaeger
 
-test-jaeger: $(READY)
+jaeger-tools: $(READY)
 	sh tests/jaeger/install.sh
 	$(BIN)/pip install --quiet playwright
+
+test-jaeger: jaeger-tools
 	$(BIN)/pytest tests/jaeger
 
 # Speed is only ever measured here, never in a test: see docs/performance.md.

@@ -61,9 +61,16 @@ class _Case:
 
 class Ledger:
     def __init__(
-        self, *, other_ranks: bool = False, on_close: Callable[[str], None] | None = None
+        self,
+        *,
+        other_ranks: bool = False,
+        on_close: Callable[[str], None] | None = None,
+        is_copy: bool = False,
     ) -> None:
-        """`other_ranks` opens a side channel for the ranks whose output the engine discards."""
+        """`other_ranks` opens a side channel for the ranks whose output the engine discards.
+
+        With `is_copy` it acts and records nothing, since another rank's ledger records the same.
+        """
         self.cases: dict[str, _Case] = {}  # running requests that have had a verdict
         self.steps = 0  # stamped so far
         self._closed: LRUCache[tuple[str | None, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
@@ -74,6 +81,7 @@ class Ledger:
         self._crashes = CrashLog()
         self._other_ranks = OtherRanks() if other_ranks else None
         self._on_close = on_close
+        self._is_copy = is_copy
 
     @property
     def is_idle(self) -> bool:
@@ -209,7 +217,8 @@ class Ledger:
             self._note(request_id, verdict, Outcome.RAISED)
         else:
             self._note(request_id, verdict, Outcome.RECOVERED)
-            emit(Event.RETRY, **verdict.identity())
+            if not self._is_copy:
+                emit(Event.RETRY, **verdict.identity())
         return True
 
     def _may_examine(self, scheduler: Scheduler) -> bool:
@@ -258,6 +267,8 @@ class Ledger:
         self._closed[shortened(request_id), verdict.id_reuse] = True
         if self._on_close is not None and case.outcome is not Outcome.RECOVERED:
             self._on_close(request_id)
+        if self._is_copy:
+            return
         emit(
             Event.OUTCOME,
             Severity.NOTICE if case.outcome is Outcome.PAST_END else Severity.FAULT,

@@ -49,10 +49,12 @@ class Session:
         can_repair: bool = True,
         returns_output: bool = True,
         decodes: bool = True,
+        is_copy: bool = False,
     ) -> None:
         """Allocate the buffers and compile the kernels. Do so before any graph is captured.
 
         Give `scheduler` if it lives in this process. Otherwise its `Ledger` stamps each step.
+        Where each rank has a copy of it, all ranks but one say `is_copy`.
         """
         self.device = torch.empty(0, device=device).device  # `cuda` becomes `cuda:0`
         self.name, self.model = name, model
@@ -68,7 +70,7 @@ class Session:
         self._pid = os.getpid()
         self.audit = Audit(self._findings, self._step_buffers, decodes=decodes)
         self._scheduler = scheduler
-        self._ledger = Ledger(on_close=lambda request_id: reporter.end([request_id]))
+        self._ledger = Ledger(on_close=lambda each: reporter.end([each]), is_copy=is_copy)
         self._returns_output = returns_output
         self._relay: Relay | None = None
         self._latest: Step | None = None

@@ -139,3 +139,12 @@ def test_the_triton_backend_is_interpreted_where_there_is_no_gpu(site, backend, 
     command = [sys.executable, "-c", f"{ACTIVATE}; {show}"]
     result = finish(command, site, TOKENSAN_BACKEND=backend, CUDA_VISIBLE_DEVICES="")
     assert result.stdout.strip() == expected
+
+
+def test_an_sglang_of_another_shape_is_said_to_be_unguarded(tmp_path):
+    (managers := tmp_path / "sglang/srt/managers").mkdir(parents=True)
+    (managers / "scheduler.py").write_text("class Scheduler: ...")
+    command = python("import sglang.srt.managers.scheduler")
+    done = finish(wrapped(command), tmp_path)
+    assert done.returncode == 0 and "no step is checked" in " ".join(done.stderr.split())
+    assert finish(wrapped(command, "--strict"), tmp_path).returncode != 0

@@ -180,3 +180,23 @@ def test_a_finished_row_a_dead_beam_and_a_forced_token_are_no_faults():
         return [model.generate(ids, max_new_tokens=3, **each).tolist() for each in options]
 
     assert run(program) == (program(), None, [])
+
+
+ENGINE = """
+import torch
+
+def serve(model, ids):
+    model(input_ids=torch.tensor([[max(ids) + 1]]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"), [("site-packages", "unknown"), ("", "caller_supplied")]
+)
+def test_an_id_that_an_unknown_engine_fed_its_model_is_not_blamed_on_the_user(folder, cause):
+    engine = {"__name__": "some_engine"}
+    exec(compile(ENGINE, f"/{folder}/some_engine.py", "exec"), engine)
+    model = llama()
+    ended = run(lambda: engine["serve"](model, [V - 1]))
+    assert ended.incident["cause"] == cause
+    assert ("the caller supplied" in ended.report) == (cause == "caller_supplied")

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import traceback
+from types import SimpleNamespace
 
 
 def serve(log, environment, flags):
@@ -25,7 +26,24 @@ def serve(log, environment, flags):
     os.environ.update(environment)
     if settings := sys.modules.get("tokensan.tracer.settings"):
         settings.settings.cache_clear()
+    if "CPU_RIG_LOG_HOST_READS" in environment:
+        log_host_reads()
     run_server(prepare_server_args(flags))
+
+
+def log_host_reads():
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from tests.support.host_reads import HostReads
+
+    run = Scheduler.run_event_loop
+
+    def run_watched(scheduler):
+        with HostReads() as reads:
+            reads.places = SimpleNamespace(append=lambda place: print("host read:", place))
+            run(scheduler)
+
+    Scheduler.run_event_loop = run_watched
 
 
 def main():

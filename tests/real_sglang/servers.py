@@ -145,7 +145,7 @@ class ForkServer:
 class Server:
     """One HTTP server, guarded if it has a policy. `launch` starts it and gives its process id."""
 
-    _open, post = servers.Server._open, servers.Server.post
+    _open, listening_addresses = servers.Server._open, servers.Server.listening_addresses
 
     def __init__(self, launch, folder, policy=None, variables=None, **options):
         self.folder = Path(tempfile.mkdtemp(prefix="server-", dir=folder))
@@ -165,9 +165,13 @@ class Server:
                 raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-6000:]}")
             time.sleep(0.1)
 
+    @property
+    def process(self):
+        return psutil.Process(self.pid)
+
     def is_alive(self):
         with contextlib.suppress(psutil.NoSuchProcess):
-            has_ended = psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+            has_ended = self.process.status() == psutil.STATUS_ZOMBIE
             return not has_ended and not self.has_crashed()
         return False
 
@@ -199,6 +203,10 @@ class Server:
                     self.close()
                 time.sleep(0.02)
             return [reply.result() for reply in replies]
+
+    def tokens(self, *bodies):
+        """Sends one after the other."""
+        return [self.run(body)[0].token_ids for body in bodies]
 
     def is_idle_with_no_leak(self):
         """SGLang flushes its cache only when idle, and checks its pools before that."""

@@ -139,6 +139,6 @@ def test_the_faulty_request_fails_alone(server, stock_tokens, row):
         assert failed.logprob_ids == failed.token_ids
     assert guarded.is_idle_with_no_leak()
     records = [each for each in guarded.trace.records() if each["request_id"] == faulty["rid"]]
-    outcomes = {(each["cause"], each["outcome"]) for each in records if "outcome" in each}
-    assert outcomes == {(row.cause, "request_failed")}
+    outcomes = [(each["cause"], each["outcome"]) for each in records if "outcome" in each]
+    assert outcomes == [(row.cause, "request_failed")]
     assert guarded.trace.records("probe_error") == []

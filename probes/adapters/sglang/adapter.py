@@ -58,6 +58,7 @@ class Guard:
             steps_in_flight=port.parallel.pp_size + 1,
             max_sampled_width=scheduler.server_args.speculative_num_draft_tokens or 1,
             decodes=scheduler.is_generation,
+            is_copy=port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0,
         )
 
     def admits(self, req: Any) -> bool:

@@ -1,0 +1,155 @@
+"""A NaN in real SGLang: its origin is found, its KV reaches nobody, and its request is healed."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from tests.real_sglang.servers import bystander, request
+from tests.real_vllm import checkpoints
+
+LAYERS = 6
+PROMPT = [*range(300, 340)]
+RECOVER = {"TOKENSAN_RECOVER": "1"}
+# A checkpoint's name for a weight, and SGLang's.
+MODULES = {
+    "self_attn.k_proj": "self_attn.qkv_proj",
+    "self_attn.o_proj": "self_attn.o_proj",
+    "mlp.up_proj": "mlp.gate_up_proj",
+    "mlp.down_proj": "mlp.down_proj",
+    "input_layernorm": "input_layernorm",
+    "post_attention_layernorm": "post_attention_layernorm",
+}
+SWEEP = list(zip(random.Random(0).sample(range(LAYERS), LAYERS), MODULES, strict=True))
+
+
+def deep_with(name, change):
+    sound = Path(checkpoints.deep())
+
+    def weights():
+        change(loaded := load_file(sound / "model.safetensors"))
+        return loaded
+
+    return checkpoints.save(
+        f"deep-{name}", json.loads((sound / "config.json").read_text()), weights
+    )
+
+
+def with_nan(weight, index=3):
+    return deep_with(f"nan-{weight}-{index}", lambda each: each[weight].__setitem__(index, "nan"))
+
+
+def origin(server, asked, *names):
+    assert server.run(asked)[0].status == 500
+    assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
+    (incident,) = server.trace.incidents(asked["rid"])
+    return tuple(incident["nan_origin"][name] for name in names)
+
+
+@pytest.mark.parametrize(
+    ("layer", "module", "options"),
+    [(*place, {}) for place in SWEEP]
+    + [(*SWEEP[2], {"tp_size": 2}), (*SWEEP[3], {"drafter": "NGRAM"})],
+)
+def test_a_nan_weight_is_named(start, layer, module, options):
+    server = start("drop", model_path=with_nan(f"model.layers.{layer}.{module}.weight"), **options)
+    expected = (layer, f"model.layers.{layer}.{MODULES[module]}.weight", "weight", True)
+    assert origin(server, request(), "layer", "parameter", "kind", "affects_everyone") == expected
+
+
+@pytest.mark.parametrize(
+    ("weight", "row", "position"),
+    [("model.embed_tokens.weight", 317, 17), ("lm_head.weight", 9, 39)],
+)
+def test_a_nan_outside_the_layers_is_named(start, weight, row, position):
+    server = start("drop", model_path=with_nan(weight, row))
+    found = origin(server, request(prompt=PROMPT), "layer", "parameter", "position")
+    assert found == (None, weight, position)
+
+
+def test_an_overflow_is_told_from_a_broken_weight(start):
+    def enlarge(weights):
+        for name, factor in (("gate", 20), ("up", 20), ("down", 200)):
+            weights[f"model.layers.2.mlp.{name}_proj.weight"] *= factor
+
+    server = start("drop", model_path=deep_with("large", enlarge), dtype="float16")
+    found = origin(server, request(prompt=PROMPT), "layer", "kind", "dtype", "parameter")
+    assert found == (2, "overflow", "float16", None)
+
+
+def test_a_one_off_nan_is_bracketed(start):
+    server = start("drop", model_path=checkpoints.deep())
+    for layer, at in enumerate(random.Random(0).sample(range(6), LAYERS - 1)):
+        asked = request(f"layer,{layer},{at}", prompt=PROMPT)
+        found = origin(server, asked, "layer", "position", "kind")
+        assert found == (layer, len(PROMPT) + at - 1, "transient")
+
+
+def test_no_layer_is_named_where_a_draft_may_have_spread_it(start):
+    server = start("drop", model_path=checkpoints.deep(), drafter="NGRAM")
+    assert origin(server, request("layer,1,3"), "layer", "kind") == (None, "transient")
+
+
+@pytest.mark.parametrize("policy", [None, "drop", "clamp"])
+def test_freed_pages_harm_no_later_request(start, policy):
+    options = {"page_size": 16, "max_total_tokens": 96, "context_length": 80}
+    server = start(policy, variables={"CPU_RIG_WHOLE_PAGES": "1"}, **options)
+
+    def later():
+        return [request(prompt=[400 + each, 7, 8], max_new_tokens=20) for each in range(4)]
+
+    expected = server.tokens(*later())
+    for _ in range(2):
+        assert server.is_idle_with_no_leak()
+        server.run(request("layer,0,0", prompt=PROMPT[:20], max_new_tokens=40))
+        found = server.tokens(*later())
+    assert (found == expected) == bool(policy)
+
+
+@pytest.mark.parametrize("policy", [None, "drop"])
+@pytest.mark.parametrize("together", [False, True], ids=["later", "together"])
+def test_a_poisoned_chunk_leaves_the_radix_cache(start, policy, together):
+    """The NaN is born at the end of a first chunk, which is published before any logits are seen."""
+    server = start(policy, chunked_prefill_size=16)
+    (expected,) = server.tokens(request(prompt=PROMPT))
+    assert server.is_idle_with_no_leak()
+    faulty, same = request(f"layer,0,{16 - len(PROMPT)},once", PROMPT), request(prompt=PROMPT)
+    if together:
+        batch = {name: [faulty[name], same[name]] for name in ("rid", "input_ids")}
+        with server._open("/generate", same | batch) as response:
+            chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+        own = [each for each in chunks if each.get("meta_info", {}).get("id") == same["rid"]]
+        found = own[-1]["output_ids"]
+    else:
+        _, found = server.tokens(faulty, same)
+    assert (found == expected) == bool(policy)
+    assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"overlap": False}, {"drafter": "EAGLE"}, {"drafter": "NGRAM"}, {"tp_size": 2}],
+    ids=str,
+)
+def test_a_transient_nan_is_healed_and_a_lasting_one_fails(start, options):
+    server = start("drop", variables=RECOVER, **options)
+    (unharmed,) = server.tokens(bystander(max_new_tokens=12))
+    kinds = [
+        (0, {}),
+        (3, {"return_logprob": True}),
+        (4, {"frequency_penalty": 2, "repetition_penalty": 1.5, "max_new_tokens": 12}),
+        (2, {"regex": "(ab|cd){6}"}),
+    ]
+    for at, fields in kinds:
+        (expected,) = server.tokens(request(**fields))
+        beside, healed = server.run(
+            bystander(max_new_tokens=12), request(f"layer,0,{at},once", **fields)
+        )
+        assert (healed.status, healed.token_ids, beside.token_ids) == (200, expected, unharmed)
+        assert healed.logprob_ids in ([], expected)
+    assert server.run(request("layer,0,3"))[0].status == 500
+    assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
+    outcomes = [each["outcome"] for each in server.trace.incidents()]
+    assert outcomes == ["recovered"] * len(kinds) + ["request_failed"]

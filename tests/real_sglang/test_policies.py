@@ -1,0 +1,149 @@
+"""The policies, the statuses and the other ways to run, on real SGLang."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from tests.real_sglang.servers import RIG, V, bystander, eagle_head, request
+
+BAD = f"sampled,{V},3"
+
+
+def outcomes(server):
+    return [(each["origin"], each["outcome"]) for each in server.trace.incidents()]
+
+
+@pytest.mark.parametrize(("policy", "error"), [("assert", "InvalidToken"), ("trace", "Index")])
+def test_a_server_that_stops_has_named_the_request_and_the_birthplace(start, policy, error):
+    server, faulty = start(policy), request(BAD)
+    server.run(faulty)
+    assert not server.is_idle_with_no_leak()
+    assert f"{error}Error" in server.log.read_text()
+    (incident,) = server.trace.incidents()
+    assert (incident["request_id"], incident["origin"]) == (faulty["rid"], "sampler_output")
+
+
+def test_clamp_lets_a_request_go_on_and_keeps_its_kv_out_of_the_radix_cache(start):
+    def reuse(server):
+        first = request(f"input,{V + 10},2")
+        (reply,) = server.run(first)
+        assert (reply.status, len(reply.token_ids)) == (200, 8)
+        return server.run(request(prompt=first["input_ids"] + reply.token_ids))[0].cached_tokens
+
+    assert reuse(start(vocab=V + 6)) > 10
+    assert reuse(server := start("clamp", vocab=V + 6)) == 5  # The prompt, which was sound.
+    assert outcomes(server) == [("embed_input_ids_out_of_range", "clamped")]
+
+
+def test_two_ranks_under_load_go_from_clamp_to_drop_together(start):
+    server, enough = start("clamp", tp_size=2), Event()
+
+    def keep_busy():
+        replies = server.run(bystander())
+        while not enough.is_set():
+            replies += server.run(bystander())
+        return replies
+
+    (alone,) = server.tokens(bystander())
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(keep_busy) for _ in range(2)]
+        try:
+            assert server.run(request(BAD))[0].status == 200
+            switch = ["policy", "drop", "--trace-dir", server.trace.folder]
+            subprocess.run([RIG.program("tokensan"), *switch], check=True)
+            assert server.run(request(BAD))[0].status == 500
+        finally:
+            enough.set()
+    assert all(each.token_ids == alone for client in clients for each in client.result())
+    assert [outcome for _, outcome in outcomes(server)] == ["clamped", "request_failed"]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_openai_clients_get_400_for_their_own_mistake_and_500_for_the_servers(start, path):
+    server = start("drop")
+    text = {"messages": [{"role": "user", "content": "hi"}]} if "chat" in path else {"prompt": "hi"}
+    body = {"model": "tiny", "temperature": 0, "max_tokens": 8, **text}
+    for stream in (False, True):
+        for status, fields in (
+            (400, {"regex": "(yes|no)", "min_tokens": 8, "rid": f"own-{stream}"}),
+            (500, {"rid": request(BAD)["rid"]}),
+        ):
+            with server._open(path, body | fields | {"stream": stream}) as response:
+                lines = [line.removeprefix(b"data: ") for line in response if b"{" in line]
+            error = json.loads(lines[-1])
+            error = error.get("error", error)
+            assert (response.status, error["code"]) == (200 if stream else status, status)
+            assert fields["rid"] in error["message"]
+            assert ("by its regex, min_tokens" in error["message"]) == (status == 400)
+
+
+@pytest.mark.parametrize("drafter", ["EAGLE", "STANDALONE", "NGRAM"])
+def test_a_bad_draft_fails_nobody(start, drafter):
+    stock = start(drafter=drafter)
+    expected = stock.tokens(bystander(max_new_tokens=8), request())
+    stock.run(request(f"draft,{V},0"))
+    assert stock.has_crashed()
+
+    server = start("drop", drafter=drafter)
+    replies = server.run(bystander(max_new_tokens=8), request(f"draft,{V},0"))
+    assert [each.token_ids for each in replies] == expected
+    assert outcomes(server) == [("draft_output", "continued")]
+
+
+def test_eagle_may_read_all_of_a_table_that_it_has_from_the_target(start):
+    head = {"speculative_draft_model_path": eagle_head(V)}
+    server = start("assert", drafter="EAGLE", vocab=2 * V, **head)
+    assert server.run(request(prompt=[300, V + 5, 301]))[0].status == 200
+    assert server.trace.incidents() == []
+
+
+def test_a_grammar_never_sees_the_substitute_of_the_step_before(start):
+    server = start("drop", drafter="EAGLE")
+    (failed,) = server.run(request(f"sampled,{V},2", regex="(ab|cd){6}"))
+    assert (failed.status, failed.message[:10]) == (500, "tokensan: ")
+    assert "accept_token" not in server.log.read_text()
+
+
+def test_a_request_id_may_be_used_again_at_once(start):
+    server, faulty = start("drop"), request(prompt=[V])
+    for prompt, status in (([V], 400), ([5], 200), ([V], 400)):
+        assert server.run(faulty | {"input_ids": prompt})[0].status == status
+    assert outcomes(server) == [("request_prompt", "request_failed")] * 2
+
+
+def test_the_breaker_stops_a_server_that_gives_everyone_nan(start):
+    server = start("drop", variables={"TOKENSAN_BREAKER": "3"})
+    for number in range(3):
+        assert server.is_alive()
+        server.run(request("logits,nan,0", prompt=[300 + number]))
+    assert not server.is_idle_with_no_leak()
+    assert [each["reason"] for each in server.trace.records("engine_stopped")] == ["breaker"]
+
+
+def test_pipeline_stages_refuse_a_bad_prompt_and_say_that_they_only_observe_the_rest(start):
+    server = start("drop", pp_size=2)
+    assert server.run(request(prompt=[V]))[0].status == 400
+    assert server.run(request(f"sampled,{V},7"))[0].status == 200
+    assert [outcome for _, outcome in outcomes(server)] == ["request_failed", "observed"]
+    for record in server.trace.records("probes_attached"):
+        assert record["mode"] == "observe" and "pipeline parallelism" in record["unguarded"][0]
+
+
+@pytest.mark.parametrize("drafter", [None, "EAGLE"])
+def test_the_device_path_fails_the_same_requests_and_reads_no_tensor_on_the_host(start, drafter):
+    def play(backend):
+        variables = {"TOKENSAN_BACKEND": backend, "CPU_RIG_LOG_HOST_READS": "1"}
+        server = start("drop", variables=variables, drafter=drafter)
+        replies = server.run(bystander(max_new_tokens=5), request(BAD))
+        reads = server.log.read_text().count("host read:")
+        replies += server.run(request("logits,nan,1", temperature=1, top_k=1))
+        assert server.trace.records("probe_error") == []
+        return [(each.status, each.token_ids) for each in replies], outcomes(server), reads
+
+    *direct, direct_reads = play("torch")
+    *device, device_reads = play("triton")
+    assert device == direct and [status for status, _ in device[0]] == [200, 500, 500]
+    assert direct_reads > 0 and device_reads == 0
