@@ -3,9 +3,19 @@
 import contextlib
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 from tests.jaeger.tools import Jaeger
-from tests.real_sglang.servers import RIG, Server, V, engine_options, environment, request
+from tests.real_sglang.servers import (
+    RIG,
+    Server,
+    V,
+    bystander,
+    engine_options,
+    environment,
+    request,
+)
 from tests.real_vllm.rig import PATIENCE, Trace, stop
 from tests.support import rigs
 from tests.support.scrape import free_port, scrape, total
@@ -25,7 +35,7 @@ if __name__ == "__main__":
 
 
 @contextlib.contextmanager
-def serving(command, folder, **options):
+def serving(command, folder, policy, **options):
     with contextlib.ExitStack() as cleanup:
 
         def launch(log, variables, flags):
@@ -33,7 +43,7 @@ def serving(command, folder, **options):
             cleanup.callback(stop, process)
             return process.pid
 
-        yield Server(launch, folder, "drop", **options)
+        yield Server(launch, folder, policy, **options)
 
 
 def finish(command, folder, **variables):
@@ -49,7 +59,7 @@ def test_sglang_serve_gives_metrics_a_trace_in_jaeger_and_a_replay(tmp_path):
     command = [*wrapper, RIG.program("sglang"), "serve"]
     with Jaeger(tmp_path / "jaeger.log") as jaeger:
         variables = jaeger.variables | {"OTEL_SERVICE_NAME": "chat", "SGLANG_PLUGINS": "sglang_rig"}
-        with serving(command, tmp_path, variables=variables) as server:
+        with serving(command, tmp_path, "drop", variables=variables) as server:
             assert server.listening_addresses() == {"127.0.0.1"}
             faulty = request(regex="(yes|no)", min_new_tokens=8, presence_penalty=0.5)
             assert server.run(faulty)[0].status == 400
@@ -64,10 +74,29 @@ def test_sglang_serve_gives_metrics_a_trace_in_jaeger_and_a_replay(tmp_path):
     assert "regex" in done.stdout and "presence_penalty" not in done.stdout
 
 
-def test_the_variable_alone_guards_launch_server(tmp_path):
-    with serving([PYTHON, "-m", "sglang.launch_server"], tmp_path) as server:
-        assert [each.status for each in server.run(request(), request(prompt=[V]))] == [200, 400]
-    assert [each["cause"] for each in server.trace.incidents()] == ["caller_supplied"]
+def test_the_variable_alone_guards_launch_server_whose_ranks_switch_policy_together(tmp_path):
+    command, enough = [PYTHON, "-m", "sglang.launch_server"], Event()
+
+    def keep_busy():
+        replies = server.run(bystander())
+        while not enough.is_set():
+            replies += server.run(bystander())
+        return replies
+
+    with serving(command, tmp_path, "clamp", tp_size=2) as server, ThreadPoolExecutor() as pool:
+        (alone,) = server.tokens(bystander())
+        clients = [pool.submit(keep_busy) for _ in range(2)]
+        try:
+            assert server.run(request(f"sampled,{V},3"))[0].status == 200
+            done = finish(
+                [TOKENSAN, "policy", "drop", "--trace-dir", server.trace.folder], tmp_path
+            )
+            assert done.returncode == 0, done.stderr
+            assert server.run(request(f"sampled,{V},3"))[0].status == 500
+        finally:
+            enough.set()
+        assert all(each.token_ids == alone for client in clients for each in client.result())
+    assert [each["outcome"] for each in server.trace.incidents()] == ["clamped", "request_failed"]
 
 
 def test_an_offline_engine_marks_its_failed_request(tmp_path):

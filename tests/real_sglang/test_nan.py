@@ -111,7 +111,7 @@ def test_freed_pages_harm_no_later_request(start, policy):
 @pytest.mark.parametrize("policy", [None, "drop"])
 @pytest.mark.parametrize("together", [False, True], ids=["later", "together"])
 def test_a_poisoned_chunk_leaves_the_radix_cache(start, policy, together):
-    """The NaN is born at the end of a first chunk, which is published before any logits are seen."""
+    """The NaN is born in a first chunk, which is published before any logits are used."""
     server = start(policy, chunked_prefill_size=16)
     (expected,) = server.tokens(request(prompt=PROMPT))
     assert server.is_idle_with_no_leak()

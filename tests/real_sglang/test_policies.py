@@ -1,13 +1,10 @@
 """The policies, the statuses and the other ways to run, on real SGLang."""
 
 import json
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import pytest
 
-from tests.real_sglang.servers import RIG, V, bystander, eagle_head, request
+from tests.real_sglang.servers import V, bystander, eagle_head, request
 
 BAD = f"sampled,{V},3"
 
@@ -38,27 +35,11 @@ def test_clamp_lets_a_request_go_on_and_keeps_its_kv_out_of_the_radix_cache(star
     assert outcomes(server) == [("embed_input_ids_out_of_range", "clamped")]
 
 
-def test_two_ranks_under_load_go_from_clamp_to_drop_together(start):
-    server, enough = start("clamp", tp_size=2), Event()
-
-    def keep_busy():
-        replies = server.run(bystander())
-        while not enough.is_set():
-            replies += server.run(bystander())
-        return replies
-
-    (alone,) = server.tokens(bystander())
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(keep_busy) for _ in range(2)]
-        try:
-            assert server.run(request(BAD))[0].status == 200
-            switch = ["policy", "drop", "--trace-dir", server.trace.folder]
-            subprocess.run([RIG.program("tokensan"), *switch], check=True)
-            assert server.run(request(BAD))[0].status == 500
-        finally:
-            enough.set()
-    assert all(each.token_ids == alone for client in clients for each in client.result())
-    assert [outcome for _, outcome in outcomes(server)] == ["clamped", "request_failed"]
+@pytest.mark.parametrize("options", [{}, {"pp_size": 2}], ids=str)
+def test_clamp_repairs_a_prompt(start, options):
+    server = start("clamp", **options)
+    clamped, nearest = server.tokens(request(prompt=[5, V]), request(prompt=[5, V - 1]))
+    assert clamped == nearest and outcomes(server) == [("request_prompt", "clamped")]
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])

@@ -43,7 +43,7 @@ def test_no_bystander_is_harmed_and_no_slot_leaks(start, drafter):
     ]
     stock = start(drafter=drafter, **OPTIONS)
     expected = stock.tokens(*(request(prompt=each) for each in prompts))
-    stock.run(*bodies[:40])
+    stock.run(*(body for body, (_, fields) in zip(bodies, plan, strict=True) if fields))
     assert stock.has_crashed()
 
     server = start("drop", variables={"CPU_RIG_WHOLE_PAGES": "1"}, drafter=drafter, **OPTIONS)

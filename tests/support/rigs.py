@@ -49,7 +49,9 @@ RECIPES = {
     "0.17.1": Recipe("vllm", "0.17.1", ["triton==3.6.0", "transformers==4.57.*"]),
     "0.35.0": Recipe("vllm", "0.35.0", ["triton==3.9.0", "transformers==5.25.*", "ray"]),
     "0.24.0": Recipe("vllm", "0.24.0", ["triton==3.6.0"]),
-    "sglang": Recipe("sglang", "1.0.1", ["triton==3.9.0", "dill", "opentelemetry-exporter-zipkin-json"]),
+    "sglang": Recipe(
+        "sglang", "1.0.1", ["triton==3.9.0", "dill", "opentelemetry-exporter-zipkin-json"]
+    ),
 }
 VLLM_RIGS = [name for name, recipe in RECIPES.items() if recipe.engine == "vllm"]
 

@@ -25,7 +25,7 @@ from tokensan.probes import (
     current_policy,
     name_layers,
 )
-from tokensan.probes.adapters.sglang import checks, kv
+from tokensan.probes.adapters.sglang import checks, kv, offline
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.requests import has_plain_prompt
 from tokensan.probes.adapters.sglang.scheduler import Launch, Port
@@ -63,11 +63,14 @@ class Guard:
 
     def admits(self, req: Any) -> bool:
         self.port.reqs[req.rid] = self.port.arriving = req
+        # A copy: the next pipeline stage is sent the same array, and must refuse it too.
+        ids = req.origin_input_ids[:] if has_plain_prompt(req) else []
         try:
-            ids = req.origin_input_ids if has_plain_prompt(req) else []
             self.session.check_prompt(_PROMPT, req.rid, ids, self.vocab_size, self._next_stamp())
         finally:
             self.port.arriving = None
+        if ids and not req.finished() and ids != req.origin_input_ids:
+            req.origin_input_ids[:] = ids
         return not req.finished()
 
     @contextlib.contextmanager
@@ -244,5 +247,6 @@ ADAPTER = Adapter("SGLang", [
     Probe("policy switch", f"{_PARTS}.request_receiver", "SchedulerRequestReceiver.recv_requests",
           ("local_reqs",), before=_hook(Guard.propose_policy), after=_hook(Guard.take_policy)),
     *checks.PROBES,
+    *offline.PROBES,
 ], scheduler=lambda port: port)
 # fmt: on

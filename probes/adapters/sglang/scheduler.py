@@ -74,8 +74,9 @@ class Port(Scheduler):
         return given - (len(req.output_ids) - len(req.output_ids_through_stop))
 
     def progress(self) -> Iterator[tuple[str, int, bool]]:
-        reqs = self.delivering.reqs.values()
-        return ((req.rid, len(req.output_ids), req.finished()) for req in reqs)
+        for req in self.delivering.reqs.values():
+            if not isinstance(req.finished_reason, srt("managers.scheduler").FINISH_ABORT):
+                yield req.rid, len(req.output_ids), req.finished()
 
     def num_requests(self) -> int:
         return sum(map(_is_live, self.reqs.values()))
