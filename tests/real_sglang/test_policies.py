@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.real_sglang.servers import V, bystander, eagle_head, request
+from tests.support.wrapped import wait_until
 
 BAD = f"sampled,{V},3"
 
@@ -74,6 +75,19 @@ def test_a_bad_draft_fails_nobody(start, drafter):
     assert outcomes(server) == [("draft_output", "continued")]
 
 
+def test_a_fault_on_a_branch_of_a_tree_of_drafts_fails_its_request(start):
+    tree = {"speculative_num_draft_tokens": 6, "speculative_ngram_max_bfs_breadth": 3}
+    (expected,) = start().tokens(request(max_new_tokens=12))
+    server = start("drop", drafter="NGRAM", **tree)
+    # The second text teaches n-gram a rival to the true branch.
+    rival = request(prompt=[*request()["input_ids"], *expected[:2], 7, 8, 9])
+    assert server.tokens(request(max_new_tokens=12), rival)[0] == expected
+    for at in range(1, 6):
+        (reply,) = server.run(request(f"sampled,{V},{at}", max_new_tokens=12))
+        assert (reply.status, reply.token_ids) == (500, expected[:at])
+    assert server.tokens(request(max_new_tokens=12)) == [expected]
+
+
 def test_eagle_may_read_all_of_a_table_that_it_has_from_the_target(start):
     head = {"speculative_draft_model_path": eagle_head(V)}
     server = start("assert", drafter="EAGLE", vocab=2 * V, **head)
@@ -102,6 +116,15 @@ def test_the_breaker_stops_a_server_that_gives_everyone_nan(start):
         server.run(request("logits,nan,0", prompt=[300 + number]))
     assert not server.is_idle_with_no_leak()
     assert [each["reason"] for each in server.trace.records("engine_stopped")] == ["breaker"]
+
+
+def test_pipeline_stages_switch_policy_together(start, tmp_path):
+    (file := tmp_path / "policy").write_text("clamp")
+    server = start("clamp", variables={"TOKENSAN_POLICY_FILE": str(file)}, pp_size=2)
+    assert server.run(request(prompt=[V]))[0].status == 200
+    file.write_text("drop")
+    wait_until(lambda: server.run(request(prompt=[V], max_new_tokens=1))[0].status == 400)
+    assert server.run(request())[0].status == 200 and server.is_idle_with_no_leak()
 
 
 def test_pipeline_stages_refuse_a_bad_prompt_and_say_that_they_only_observe_the_rest(start):

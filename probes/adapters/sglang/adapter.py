@@ -39,12 +39,15 @@ class Guard:
     def __init__(self, scheduler: Any) -> None:
         port = self.port = Port(scheduler)
         self.scheduler, self.vocab_size = scheduler, scheduler.model_config.vocab_size
-        self.agreed_policy = current_policy()
+        self.agreed_policy = self.sent_policy = current_policy()
         algorithm = scheduler.spec_algorithm
         drafts_blocks = algorithm.is_dflash_family() or algorithm.is_dspark() or algorithm.is_dfly()
         self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
         self.has_draft_model = self.drafts_a_tree and not algorithm.is_ngram()
         found, modes = ADAPTER.coverage(), _observed_modes(port, drafts_blocks)
+        is_copy = port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0
+        is_first = not is_copy and port.parallel.pp_rank == 0
+        self.proposes_policy = is_first and "policy switch" in found.attached
         notes = [f"with {mode}, prompts are guarded and steps only observed" for mode in modes]
         self.session = ADAPTER.session(
             port,
@@ -58,19 +61,19 @@ class Guard:
             steps_in_flight=port.parallel.pp_size + 1,
             max_sampled_width=scheduler.server_args.speculative_num_draft_tokens or 1,
             decodes=scheduler.is_generation,
-            is_copy=port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0,
+            is_copy=is_copy or port.parallel.pp_rank < port.parallel.pp_size - 1,
         )
 
     def admits(self, req: Any) -> bool:
         self.port.reqs[req.rid] = self.port.arriving = req
-        # A copy: the next pipeline stage is sent the same array, and must refuse it too.
+        # A copy: the next pipeline stage is sent the same array, and must act on it alike.
         ids = req.origin_input_ids[:] if has_plain_prompt(req) else []
         try:
             self.session.check_prompt(_PROMPT, req.rid, ids, self.vocab_size, self._next_stamp())
         finally:
             self.port.arriving = None
-        if ids and not req.finished() and ids != req.origin_input_ids:
-            req.origin_input_ids[:] = ids
+        if ids and ids != req.origin_input_ids:
+            req.origin_input_ids = ids
         return not req.finished()
 
     @contextlib.contextmanager
@@ -114,15 +117,17 @@ class Guard:
 
     def propose_policy(self, call: Call) -> None:
         """Send a switch with the requests, so that every rank takes it in the same step."""
-        parallel = self.port.parallel
-        is_leader = parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0
-        if is_leader and (policy := current_policy()) is not self.agreed_policy:
-            call["local_reqs"] = [*(call["local_reqs"] or ()), policy]
+        if self.proposes_policy and (policy := current_policy()) is not self.sent_policy:
+            call["local_reqs"], call.memo = [*(call["local_reqs"] or ()), policy], policy
+
+    def note_policy_sent(self, call: Call) -> None:
+        if call.memo is not None and call.result:  # SGLang may skip a round of receiving
+            self.sent_policy = call.memo
 
     def take_policy(self, call: Call) -> None:
-        for policy in [each for each in call.result or () if isinstance(each, Policy)]:
+        for policy in [each for each in call["recv_reqs"] if isinstance(each, Policy)]:
             self.agreed_policy = policy
-            call.result = [each for each in call.result if each is not policy]
+            call["recv_reqs"] = [each for each in call["recv_reqs"] if each is not policy]
 
     def _next_stamp(self) -> Stamp:
         return Stamp(self.scheduler.forward_ct + 1, self.agreed_policy.value)
@@ -244,8 +249,11 @@ ADAPTER = Adapter("SGLang", [
     Probe("scrubbing and retries", _SCHEDULER, "Scheduler.get_next_batch_to_run",
           ("running_batch", "last_batch"), before=_hook(Guard.settle), essential=True,
           needs=("RequestRetirer.retract",)),
-    Probe("policy switch", f"{_PARTS}.request_receiver", "SchedulerRequestReceiver.recv_requests",
-          ("local_reqs",), before=_hook(Guard.propose_policy), after=_hook(Guard.take_policy)),
+    Probe("policy switch", _SCHEDULER, "Scheduler.process_input_requests", ("recv_reqs",),
+          before=_hook(Guard.take_policy)),
+    Probe("policy broadcast", f"{_PARTS}.request_receiver",
+          "SchedulerRequestReceiver.recv_requests", ("local_reqs",),
+          before=_hook(Guard.propose_policy), after=_hook(Guard.note_policy_sent)),
     *checks.PROBES,
     *offline.PROBES,
 ], scheduler=lambda port: port)

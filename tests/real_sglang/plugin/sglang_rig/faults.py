@@ -78,20 +78,28 @@ def install():
             positions = batch.positions.view(len(reqs), -1)
             width, lengths = positions.shape[1], positions[:, 0] + 1
         running.update(lengths=lengths.clone(), width=width)
-        for row, column, fault in due("input", reqs, lengths, width):
-            batch.input_ids[row * width + column] = int(fault.value)
+
+        def logits_rows(kind):
+            """In a tree of drafts, several nodes can stand at one position."""
+            for row, column, fault in list(due(kind, reqs, lengths, width)):
+                nodes = (
+                    [0] if width == 1 else (positions[row] == positions[row, 0] + column).nonzero()
+                )
+                for node in nodes:
+                    fault.spend()
+                    yield row * width + int(node), fault.value
+
+        for row, value in logits_rows("input"):
+            batch.input_ids[row] = int(value)
         with contextlib.ExitStack() as hooks:
-            for row, column, fault in due("layer", reqs, lengths, width):
-                token = row * width + column
-                if width == 1 and batch.forward_mode.is_extend():
-                    token = int(batch.extend_seq_lens[: row + 1].sum()) - 1
-                mlp = runner.model.model.layers[int(fault.value)].mlp
+            for row, layer in logits_rows("layer"):
+                is_prefill = width == 1 and batch.forward_mode.is_extend()
+                token = int(batch.extend_seq_lens[: row + 1].sum()) - 1 if is_prefill else row
+                mlp = runner.model.model.layers[int(layer)].mlp
                 hooks.enter_context(mlp.register_forward_hook(functools.partial(_spoil, token)))
-                fault.spend()
             output = forward(runner, batch, *args, **kwargs)
-        for row, column, fault in due("logits", reqs, lengths, width):
-            output.logits_output.next_token_logits[row * width + column] = float(fault.value)
-            fault.spend()
+        for row, value in logits_rows("logits"):
+            output.logits_output.next_token_logits[row] = float(value)
         return output
 
     def break_sampled(draw, *args, **kwargs):

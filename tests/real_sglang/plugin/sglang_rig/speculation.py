@@ -1,4 +1,4 @@
-"""Lets EAGLE, a standalone drafter and n-gram run, with chains of drafts and overlap scheduling."""
+"""Lets EAGLE, a standalone drafter and n-gram run, with trees of drafts and overlap scheduling."""
 
 import copy
 import dataclasses
@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from sglang_rig.absent_packages import empty_module
 
@@ -15,19 +16,21 @@ def install():
     from sglang.srt.arg_groups import speculative_hook
 
     speculative_hook._disable_overlap_schedule_for_cpu = lambda _: None
-    _attend_causally()
+    _attend_to_drafts()
     _use_triton_kernels()
 
 
-def _attend_causally():
-    """That is exact for a chain. `torch_native` only needs lengths, which these batches lack."""
+def _attend_to_drafts():
+    """The verifier's attention is exact. A drafter's is causal, which is exact only for a chain."""
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Backend
     from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
     def measuring(attend):
         def forward(self, q, k, v, layer, batch, *args, **kwargs):
             mode = batch.forward_mode
-            if mode.is_decode() or mode.is_target_verify() or mode.is_draft_extend_v2():
+            if mode.is_target_verify():
+                return _attend_over_trees(self, q, k, v, layer, batch)
+            if mode.is_decode() or mode.is_draft_extend_v2():  # These batches lack their lengths.
                 batch = copy.copy(batch)
                 by_request = batch.positions.view(len(batch.req_pool_indices), -1)
                 batch.extend_prefix_lens = by_request[:, 0]
@@ -46,6 +49,28 @@ def _attend_causally():
     Backend.forward_decode = measuring(Backend.forward_decode)
     DraftBackendFactory.create_decode_backend = one_for_each_step
     DraftBackendFactory.create_draft_extend_backend = lambda factory: None
+
+
+def _attend_over_trees(backend, q, k, v, layer, batch):
+    pool, tree = backend.token_to_kv_pool, batch.spec_info
+    keys, values = pool.get_kv_buffer(layer.layer_id)
+    keys[batch.out_cache_loc], values[batch.out_cache_loc] = k, v
+    count, outputs = len(batch.req_pool_indices), []
+    queries = q.view(count, -1, layer.tp_q_head_num, layer.qk_head_dim)
+    for row, own_slots in enumerate(batch.out_cache_loc.view(count, -1)):
+        prefix = int(batch.positions.view(count, -1)[row, 0])
+        table = backend.req_to_token_pool.req_to_token[batch.req_pool_indices[row]]
+        slots = torch.cat([table[:prefix].long(), own_slots])
+        sees = torch.eye(len(own_slots), dtype=torch.bool)
+        for parent, child in enumerate(tree.retrieve_next_token[row].tolist()):
+            while child != -1:
+                sees[child] |= sees[parent]
+                child = int(tree.retrieve_next_sibling[row, child])
+        heads = (each.transpose(0, 1) for each in (queries[row], keys[slots], values[slots]))
+        mask = torch.nn.functional.pad(sees, (prefix, 0), value=True)
+        output = scaled_dot_product_attention(*heads, mask, scale=layer.scaling, enable_gqa=True)
+        outputs.append(output.transpose(0, 1).flatten(1))
+    return torch.cat(outputs)
 
 
 def _use_triton_kernels():
