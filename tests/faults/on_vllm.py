@@ -52,6 +52,7 @@ def penalties_over_leftover_placeholders():
 
 _MASKED, _LEAK, _SAMPLER = Cause.ALL_MASKED_LOGITS, Cause.PLACEHOLDER_LEAK, Event.SAMPLER_OUTPUT
 _DRAFT, _RECOVERED = {"drafter": "draft_model"}, Event.RECOVERED
+_SYNC_EAGLE = {"drafter": "eagle", "async_scheduling": False}
 
 # fmt: off
 KINDS = {
@@ -70,7 +71,7 @@ KINDS = {
     Kind(7, "V enters the token table", _RECOVERED, _MASKED, FAILS):
         (V1_17, lambda: Scene(trigger_a(), {"drafter": "eagle"})),
     Kind(8, "An emptied row hangs, planted", _RECOVERED, Cause.NAN_LOGITS, FAILS):
-        (V1_17, lambda: Scene(trigger_c(), {"drafter": "eagle", "async_scheduling": False})),
+        (V1_17, lambda: Scene(trigger_c(), _SYNC_EAGLE, is_first=True)),
     Kind(9, "Logprobs index by V", _RECOVERED, _MASKED, FAILS):
         (V1_17, lambda: Scene(trigger_a(logprobs=1), _DRAFT)),
     Kind(10, "Padded vocabulary, planted", Event.EMBEDDING, Cause.PADDED_VOCAB, FAILS):
@@ -101,21 +102,23 @@ def score_kind(kind, start):
         with contextlib.closing(start(runner, policy, **options)) as engine:
             if scene.needs_history and request is scene.faulty:
                 engine.run(bystander(), bystander(), bystander())
-            return _play(engine, request), engine.trace.records()
+            return _play(engine, request, 0 if scene.is_first else 1), engine.trace.records()
 
     return score.score_scene(kind, _where(runner), scene, play, 2 * V)
 
 
-def _play(engine, request):
+def _play(engine, request, row):
+    batch = [bystander(), bystander(prompt="another")]
+    batch[row:row] = filter(None, [request])
     try:
-        first, *samples, last = engine.run(
-            bystander(), *filter(None, [request]), bystander(prompt="another")
-        )
+        samples = engine.run(*batch)
     except EngineDied as death:
         return Played(crash=death.kind)
-    answers = [Answer(each.token_ids, each.finish_reason, each.stop_reason) for each in samples]
-    victim_got = answers[0] if answers else score.NO_RIGHT_ANSWER
-    return Played(victim_got, [first.token_ids, last.token_ids], engine.call("blocks_in_use"))
+    answer = score.NO_RIGHT_ANSWER
+    if request:
+        own = samples.pop(row)
+        answer = Answer(own.token_ids, own.finish_reason, own.stop_reason)
+    return Played(answer, [each.token_ids for each in samples], engine.call("blocks_in_use"))
 
 
 def _watch(engine, watcher, *requests):

@@ -30,6 +30,7 @@ class Scene(NamedTuple):
     sound: dict | None = None  # the request without its fault; None if it has no right answer
     mistake: dict = {}  # noqa: RUF012  further options, which bring the fault
     needs_history: bool = False  # an earlier request must have been served
+    is_first: bool = False  # in its batch
 
 
 @dataclass
@@ -88,7 +89,7 @@ def symptom(played, clean):
 
 def score_scene(kind, where, scene, play, vocab_size):
     """`play(policy, request, **options)` gives what was `Played` and the records of the trace."""
-    faulty, options, sound, mistake, _ = scene
+    faulty, options, sound, mistake, *_ = scene
     clean, _ = play(None, sound, **options)
     unguarded, _ = play(None, faulty, **options, **mistake)
     played, records = play("drop", faulty, **options, **mistake)

@@ -9,6 +9,7 @@ from tests.faults import on_vllm
 def test_a_fault_that_harms_vllm_is_named_and_contained(start, kind):
     result = on_vllm.score_kind(kind, start)
     assert result.misses == [], result.report
+    assert (result.unguarded == "request hangs") == (kind.number == 8)
 
 
 @pytest.mark.parametrize("name", on_vllm.LOOK_ALIKES)
