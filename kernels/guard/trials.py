@@ -124,7 +124,7 @@ def _check_sampled(kernels: GuardKernels, ids: Tensor, counts: Tensor, rejected:
 def _scan_logits(kernels: GuardKernels, logits: Tensor, ids: Tensor, logit_ends: Tensor) -> Tensor:
     kernels.scan_logits(logits, last=False, repair=True)
     kernels.check_sampled(_SITE, ids, _BOUND, Sampled(logit_ends=logit_ends))
-    return logits[:, -1].isnan()
+    return logits.view(torch.uint8)[:, -1]  # a byte of the NaN, if that is still there
 
 
 def _ints(values: list[int] | list[list[int]], dtype: torch.dtype = torch.int32) -> Tensor:

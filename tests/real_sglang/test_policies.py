@@ -39,7 +39,7 @@ def test_clamp_lets_a_request_go_on_and_keeps_its_kv_out_of_the_radix_cache(star
 @pytest.mark.parametrize("options", [{}, {"pp_size": 2}], ids=str)
 def test_clamp_repairs_a_prompt(start, options):
     server = start("clamp", **options)
-    clamped, nearest = server.tokens(request(prompt=[5, V]), request(prompt=[5, V - 1]))
+    clamped, nearest = server.tokens(request(prompt=[-1, 2**40]), request(prompt=[0, V - 1]))
     assert clamped == nearest and outcomes(server) == [("request_prompt", "clamped")]
 
 

@@ -73,7 +73,7 @@ class Guard:
         finally:
             self.port.arriving = None
         if ids and ids != req.origin_input_ids:
-            req.origin_input_ids = ids
+            req.origin_input_ids = req.origin_input_ids_unpadded = ids
         return not req.finished()
 
     @contextlib.contextmanager
@@ -133,15 +133,17 @@ class Guard:
         return Stamp(self.scheduler.forward_ct + 1, self.agreed_policy.value)
 
     def _new_step(self, batch: Any, is_decode: bool) -> Step:
-        reqs, stamp = {req.rid: req for req in batch.reqs}, self._next_stamp()
-        step = self.session.step(reqs, stamp=stamp, is_decode=is_decode)
-        step.memo = Launch(reqs, self.vocab_size, self.drafts_a_tree)
+        rids, stamp = [req.rid for req in batch.reqs], self._next_stamp()
+        step = self.session.step(rids, stamp=stamp, is_decode=is_decode)
+        step.memo = Launch(
+            dict(zip(rids, batch.reqs, strict=True)), self.vocab_size, self.drafts_a_tree
+        )
         self.port.steps[stamp.number] = step
         # Logprobs are gathered by every row's id, so then none may go unchecked.
         if not is_decode and batch.chunked_req in batch.reqs and not batch.return_logprob:
             row = batch.reqs.index(batch.chunked_req)
-            step.batch = Batch([*reqs], discarded=[each == row for each in range(len(reqs))])
-            step.memo.discarded = torch.arange(len(reqs), device=step.device) == row
+            step.batch = Batch(rids, discarded=[each == row for each in range(len(rids))])
+            step.memo.discarded = torch.arange(len(rids), device=step.device) == row
         if step.watched:
             step.expect(self._stages(is_decode))
         return step

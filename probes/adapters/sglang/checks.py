@@ -45,7 +45,7 @@ def in_step(check: Callable[[Call, Step, Launch], None]) -> Callable[[Call], Non
 @in_step
 def check_inputs(call: Call, step: Step, launch: Launch) -> None:
     runner, batch = call["self"], call["forward_batch"]
-    ids, mode, count = batch.input_ids, batch.forward_mode, len(launch.reqs)
+    ids, mode, count = batch.input_ids, batch.forward_mode, len(step.batch.request_ids)
     if not count or ids is None or mode.is_target_verify():  # `check_drafts` has seen those
         return
     rows = Rows(sequence_lengths=batch.seq_lens)

@@ -44,7 +44,7 @@ class Port(Scheduler):
         self._sharers: weakref.WeakSet[Any] = weakref.WeakSet()
         # Work for `settle`, since the next step may be running on these slots.
         self._to_retract: dict[Any, None] = {}
-        self._to_zero: list[Tensor] = []
+        self._to_zero: dict[Any, Tensor] = {}
         self._must_flush = False
 
     def find(self, request_id: str) -> Request | None:
@@ -110,7 +110,7 @@ class Port(Scheduler):
 
     def scrub(self, request_id: str) -> None:
         req = self._req(request_id)
-        self._to_zero.append(slots := kv.slots_of(self.runner, req))
+        slots = self._mark_for_zeroing(req)
         if req in self._scrubbed:
             return
         self._scrubbed.add(req)
@@ -118,11 +118,13 @@ class Port(Scheduler):
         published = kv.broken_slots(self.runner, slots[: req.kv.cache_protected_len])
         self._must_flush |= any(self._on_every_rank(len(published) > 0))
         # The radix cache keeps a prefix for as long as any request holds it.
-        for other in [each for each in self.reqs.values() if self._must_flush and _is_live(each)]:
+        for _, other in sorted(self.reqs.items()) if self._must_flush else ():
+            if other is req or not _is_live(other):
+                continue
             holds_it = bool(torch.isin(kv.slots_of(self.runner, other), published).any())
-            if other is not req and any(self._on_every_rank(holds_it)):
+            if any(self._on_every_rank(holds_it)):
                 self._sharers.add(other)
-                self._to_zero.append(kv.slots_of(self.runner, other))
+                self._mark_for_zeroing(other)
                 self.retry(other.rid)
 
     def retry(self, request_id: str) -> int | None:
@@ -137,11 +139,12 @@ class Port(Scheduler):
 
     def settle(self, *batches: Any) -> None:
         """Retract, evict and zero what was asked for, before the next batch is given slots."""
-        if not (self._to_retract or self._to_zero or self._must_flush):
+        freed = [req for req in self._to_zero if req in self._to_retract or not req.kv.holds_kv]
+        if not (self._to_retract or freed or self._must_flush):
             return
         scheduler, cache = self.scheduler, self.scheduler.tree_cache
         retracted, self._to_retract = [each for each in self._to_retract if each.kv.holds_kv], {}
-        slots, self._to_zero = self._to_zero, []
+        slots = [self._to_zero.pop(req) for req in freed]
         must_flush, self._must_flush = self._must_flush, False
         self._wait_for_device()
         for batch in filter(None, batches) if retracted else ():
@@ -159,6 +162,12 @@ class Port(Scheduler):
         """Return the target's model runner and the drafter's."""
         drafters = getattr(self.scheduler.draft_worker, "_draft_model_runners", tuple)
         return [self.runner, *drafters()]
+
+    def _mark_for_zeroing(self, req: Any) -> Tensor:
+        slots = kv.slots_of(self.runner, req)
+        if req.kv.holds_kv:
+            self._to_zero[req] = slots
+        return slots
 
     def _zero_unless_in_use(self, slots: Tensor) -> None:
         cache, size = self.scheduler.tree_cache, self.scheduler.page_size
