@@ -149,15 +149,18 @@ class Guard:
         return step
 
     def _stages(self, is_decode: bool) -> Iterator[Stage]:
-        parallel, group = self.port.parallel, self.scheduler.pp_group
+        parallel = self.port.parallel
         yield Stage.OUTPUT
         if self.drafts_a_tree or self.scheduler.spec_algorithm.is_none():
             yield Stage.INPUTS
-            yield from [Stage.EMBEDDING] * (parallel.pp_rank == 0)
-        if self.scheduler.is_generation and group.is_last_rank:
+            if parallel.pp_rank == 0:
+                yield Stage.EMBEDDING
+        if self.scheduler.is_generation and parallel.pp_rank == parallel.pp_size - 1:
             yield from (Stage.LOGITS, Stage.SAMPLED)
         if is_decode and self.drafts_a_tree and parallel.pp_size == 1:
-            yield from [Stage.DRAFTS, *[Stage.DRAFTER_EMBEDDING] * self.has_draft_model]
+            yield Stage.DRAFTS
+            if self.has_draft_model:
+                yield Stage.DRAFTER_EMBEDDING
 
     def _forward_stream(self) -> Any:
         overlaps = srt("managers.scheduler").get_schedule().launches_before_result

@@ -34,7 +34,9 @@ class Port(Scheduler):
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.runner = scheduler, scheduler.tp_worker.model_runner
         self.parallel = srt("managers.scheduler").get_parallel()
-        self.model = str(scheduler.server_args.served_model_name)
+        self.model = str(
+            scheduler.server_args.served_model_name or scheduler.server_args.model_path
+        )
         self.reqs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.steps: FIFOCache[int, Step] = FIFOCache(self.parallel.pp_size + 3)  # by `forward_iter`
         self.arriving: Any = None  # the request whose prompt is being checked
