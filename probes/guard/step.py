@@ -31,6 +31,8 @@ from tokensan.tracer.settings import settings
 ID_TYPES = (torch.int32, torch.int64)
 _ONE_A_REQUEST = Rows()
 _ENDED_BY_PLACEHOLDER = Sampled()
+# Reading an enum's member takes a twentieth of a whole check's time.
+_INPUT, _SAMPLED, _TARGET = Role.INPUT, Role.SAMPLED, Pass.TARGET
 
 running: dict[int, Step] = {}  # the step that each thread is in
 os.register_at_fork(after_in_child=running.clear)
@@ -86,8 +88,8 @@ class Step(StepState):
         self, site: Site, ids: Tensor, bound: int, rows: Rows = _ONE_A_REQUEST
     ) -> None:
         """Check a model's input ids. Its lookups then find each id's request by the same `rows`."""
-        layout_role = Pass.DRAFTER if site.drafter else Pass.TARGET
-        self._launch("check_ids", site, Role.INPUT, ids, bound, rows, layout_role=layout_role)
+        layout_role = Pass.DRAFTER if site.drafter else _TARGET
+        self._launch("check_ids", site, _INPUT, ids, bound, rows, layout_role=layout_role)
 
     def begin_drafter(self, device: torch.device, *, decoding: bool = False) -> None:
         """Count the lookups that follow as the drafter's, so that none of them fails a request.
@@ -145,11 +147,11 @@ class Step(StepState):
         if isinstance(ids, Tensor) and ids.dim() == 1:
             ids = ids.unsqueeze(-1)
         self.awaits_sampled = False
-        self._launch("check_sampled", site, Role.SAMPLED, ids, bound, sampled)
+        self._launch("check_sampled", site, _SAMPLED, ids, bound, sampled)
 
     def check_lookup(self, site: Site, ids: Tensor, bound: int, **own_fields: Any) -> Tensor:
         """Return ids that are safe to embed, in any shape, and leave `ids` as they are."""
-        number = self.findings.sites.known.get((site, Role.INPUT))
+        number = self.findings.sites.known.get((site, _INPUT))
         if number is None:
             number = self.findings.sites.add(site, Role.INPUT, is_lookup=True)
         own_fields["shape"], own_fields["dtype"] = ids.shape, ids.dtype
@@ -234,7 +236,8 @@ class Step(StepState):
             self.ran.add(number)
         if injector.pending:
             self._plant(site[:2], ids, getattr(args[0], "ends", None))
-        if findings.on(ids.device).launch(self, check, number, ids, bound, *args, **kwargs):
+        device = findings.devices.get(ids.device) or findings.on(ids.device)
+        if device.launch(self, check, number, ids, bound, *args, **kwargs):
             findings.read(self)
 
     def _plant(

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tokensan.probes.errors import DeliberateStop, report_skipped_probe
-from tokensan.probes.guard.step import ID_TYPES, current_step
+from tokensan.probes.guard.step import ID_TYPES, current_step, running
 from tokensan.probes.pytorch import graph_ops, lookups
 from tokensan.tracer.settings import settings
 
@@ -74,7 +74,7 @@ def is_readable(ids: Tensor) -> bool:
 
 
 def _must_look_first() -> bool:
-    step = current_step()
+    step = current_step() if running else None
     return settings().backend == "triton" or (step is not None and step.watched)
 
 

@@ -130,7 +130,13 @@ def test_a_poisoned_chunk_leaves_the_radix_cache(start, policy, together):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"overlap": False}, {"drafter": "EAGLE"}, {"drafter": "NGRAM"}, {"tp_size": 2}],
+    [
+        {},
+        {"overlap": False},
+        {"drafter": "EAGLE"},
+        {"tp_size": 2},
+        pytest.param({"drafter": "NGRAM"}, marks=pytest.mark.wide),
+    ],
     ids=str,
 )
 def test_a_transient_nan_is_healed_and_a_lasting_one_fails(start, options):

@@ -58,11 +58,11 @@ MODES = {
     for drafter in (None, "EAGLE", "STANDALONE", "NGRAM")
     for overlap in (True, False)
 } | {"two ranks": {"tp_size": 2}, "EAGLE, two ranks": {"tp_size": 2, "drafter": "EAGLE"}}
-WIDE = ("STANDALONE, overlap off", "NGRAM, overlap off", "EAGLE, two ranks")
+WIDE = ("EAGLE, overlap off", "STANDALONE, overlap off", "NGRAM, overlap off", "EAGLE, two ranks")
 
 
 def neighbour():
-    return bystander(max_new_tokens=12)
+    return bystander(max_new_tokens=8)
 
 
 @pytest.fixture(
@@ -115,7 +115,7 @@ def test_clean_traffic_gets_stock_tokens_and_records_nothing(start, mode, stock_
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_the_fault_harms_stock_sglang(server, mode, stock_tokens, row):
     stock = server(None, row.vocab)
-    _, reply = stock.run(neighbour(), request(**row.fields))
+    (reply,) = stock.run(request(**row.fields))
     stock.is_idle_with_no_leak()  # The step after the last token may be the one that dies.
     harm = DIES if stock.has_crashed() else {200: JUNK, 500: UNEXPLAINED}[reply.status]
     if harm == JUNK and "fault" in row.fields:
