@@ -69,7 +69,7 @@ class Ledger:
     ) -> None:
         """`other_ranks` opens a side channel for the ranks whose output the engine discards.
 
-        With `is_copy` it acts and records nothing, since another rank's ledger records the same.
+        With `is_copy` it acts as usual, but leaves outcomes and retries for another rank to record.
         """
         self.cases: dict[str, _Case] = {}  # running requests that have had a verdict
         self.steps = 0  # stamped so far
