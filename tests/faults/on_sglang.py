@@ -67,7 +67,7 @@ def score_kind(kind, start):
         with contextlib.closing(start(policy, **options)) as server:
             return _play(server, asked), server.trace.records()
 
-    return score.score_scene(kind, WHERE, KINDS[kind](), play, 2 * V)
+    return score.score_scene(kind, WHERE, KINDS[kind](), play, V)
 
 
 def _play(server, asked):

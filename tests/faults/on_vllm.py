@@ -104,7 +104,7 @@ def score_kind(kind, start):
                 engine.run(bystander(), bystander(), bystander())
             return _play(engine, request, 0 if scene.is_first else 1), engine.trace.records()
 
-    return score.score_scene(kind, _where(runner), scene, play, 2 * V)
+    return score.score_scene(kind, _where(runner), scene, play, V)
 
 
 def _play(engine, request, row):

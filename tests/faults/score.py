@@ -93,6 +93,7 @@ def score_scene(kind, where, scene, play, vocab_size):
     clean, _ = play(None, sound, **options)
     unguarded, _ = play(None, faulty, **options, **mistake)
     played, records = play("drop", faulty, **options, **mistake)
+    vocab_size = options.get("vocab", vocab_size)
     is_junk = unguarded.victim.finish_reason != "error" and unguarded.victim != clean.victim
     return judge(
         kind,
