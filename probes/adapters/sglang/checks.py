@@ -36,7 +36,9 @@ def in_step(check: Callable[[Call, Step, Launch], None]) -> Callable[[Call], Non
 
     @functools.wraps(check)
     def hook(call: Call) -> None:
-        if (step := current_step()) is not None and isinstance(step.memo, Launch):
+        step = current_step()
+        # Under data-parallel attention, an idle rank's step has no requests.
+        if step is not None and isinstance(step.memo, Launch) and step.memo.reqs:
             check(call, step, step.memo)
 
     return hook
@@ -46,7 +48,7 @@ def in_step(check: Callable[[Call, Step, Launch], None]) -> Callable[[Call], Non
 def check_inputs(call: Call, step: Step, launch: Launch) -> None:
     runner, batch = call["self"], call["forward_batch"]
     ids, mode, count = batch.input_ids, batch.forward_mode, len(step.batch.request_ids)
-    if not count or ids is None or mode.is_target_verify():  # `check_drafts` has seen those
+    if ids is None or mode.is_target_verify():  # `check_drafts` has seen those
         return
     rows = Rows(sequence_lengths=batch.seq_lens)
     if mode.is_extend() and not mode.is_draft_extend_v2():
@@ -65,10 +67,7 @@ def check_inputs(call: Call, step: Step, launch: Launch) -> None:
 @in_step
 def check_drafts(call: Call, step: Step, launch: Launch) -> None:
     rows, request_ids = call["rows"], step.batch.request_ids
-    if not request_ids:
-        return
     ids, launch.lengths = rows.draft_tokens, call["batch"].seq_lens + rows.width
-    launch.verifies = True
     step.batch = Batch(request_ids, dict.fromkeys(request_ids, range(rows.width - 1)))
     if not rows.is_block:  # a block's model has already run
         step.check_ids(_DRAFTS, ids[:, 1:], launch.vocab_size, Rows(all_drafts=True))
@@ -78,8 +77,8 @@ def check_drafts(call: Call, step: Step, launch: Launch) -> None:
 
 @in_step
 def scan_logits(call: Call, step: Step, launch: Launch) -> None:
-    if launch.reqs:  # `torch.multinomial` would die of a broken row
-        step.scan_logits(call["logits_output"].next_token_logits, repair=True)
+    # `torch.multinomial` would die of a broken row.
+    step.scan_logits(call["logits_output"].next_token_logits, repair=True)
 
 
 @in_step
@@ -95,28 +94,27 @@ def check_sampled(call: Call, step: Step, launch: Launch) -> None:
 def scan_verified_logits(call: Call, step: Step, launch: Launch) -> None:
     logits = call.result[0]
     # One rank's shard of the vocabulary would give it another verdict than the rest get.
-    if launch.reqs and logits is not None and logits.shape[-1] >= launch.vocab_size:
+    if logits is not None and logits.shape[-1] >= launch.vocab_size:
         step.scan_logits(logits, last=False, repair=True)
 
 
 @in_step
 def check_accepted(call: Call, step: Step, launch: Launch) -> None:
     accept = call["accept"]
-    if launch.reqs:
-        sampled = Sampled(
-            accept.accept_lens,
-            sequence_lengths=launch.lengths,
-            places=accept.accept_rows(),
-            source=accept.tokens.view(-1),
-        )
-        step.check_sampled(_ACCEPTED, accept.accept_tokens(), launch.vocab_size, sampled)
-        if launch.drafts_a_tree:  # a replayed graph passes no `ModelRunner.forward`
-            step.begin_drafter(step.device)
+    sampled = Sampled(
+        accept.accept_lens,
+        sequence_lengths=launch.lengths,
+        places=accept.accept_rows(),
+        source=accept.tokens.view(-1),
+    )
+    step.check_sampled(_ACCEPTED, accept.accept_tokens(), launch.vocab_size, sampled)
+    if launch.drafts_a_tree:  # a replayed graph passes no `ModelRunner.forward`
+        step.begin_drafter(step.device)
 
 
 @in_step
 def check_future_tokens(call: Call, step: Step, launch: Launch) -> None:
-    if launch.reqs and (ids := call["payload"].bonus_tokens) is not None:
+    if (ids := call["payload"].bonus_tokens) is not None:
         step.check_ids(_FUTURE_TOKENS, ids, launch.vocab_size)
 
 
