@@ -64,6 +64,7 @@ def decide(finding: Finding, site: Site, policy: Policy, context: Context) -> Ve
         replaced_input=feeds_model and site.role is Role.INPUT and action is not Action.OBSERVED,
         blames=", ".join(_blamed(cause, position, context)) if context.request_id else "",
         prompt_key=context.prompt_key,
+        had_drafts=drafts > 0,
     )
 
 

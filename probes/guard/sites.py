@@ -104,6 +104,7 @@ class Verdict(NamedTuple):
     id_reuse: int = 0  # how many earlier faulty requests of this process had the same id
     blames: str = ""  # the caller's own parameters that made the fault, if they did
     prompt_key: int = 0  # equal for the retries of one call
+    had_drafts: bool = False  # its step verified drafts of this request
 
     def identity(self) -> dict[str, Any]:
         """Return the fields that tie a record to this verdict's incident."""

@@ -49,7 +49,6 @@ class Evidence(Protocol):
     length: int  # positions, up to the one whose logits were NaN
     is_last_stage: bool = True
     inherited_tokens: int = 0  # from the prefix cache, and from a request that had a NaN
-    had_drafts: bool = False  # the step also computed later positions, which are not shown
 
     def cache(self, layer: int) -> Tensor:
         """Return [positions, KV heads, keys and then values]. Slots past `length` are stale."""
@@ -84,13 +83,13 @@ class Examiner:
     @torch.inference_mode()
     def examine(self, verdict: Verdict, evidence: Evidence) -> Origin | None:
         """Record and return the `nan_origin` of a verdict's request, if this stage holds it."""
-        origin = self._origin(evidence)
+        origin = self._origin(verdict, evidence)
         if origin is not None and self._records:
             fields = {"nan_origin": origin, "first_layer": evidence.layers[0]}
             emit(Event.NAN_ORIGIN, Severity.NOTICE, **verdict.identity(), **fields)
         return origin
 
-    def _origin(self, evidence: Evidence) -> Origin | None:
+    def _origin(self, verdict: Verdict, evidence: Evidence) -> Origin | None:
         scans = _agreed(evidence, lambda: _scan(evidence))
         if scans is None:
             return None
@@ -103,7 +102,7 @@ class Examiner:
         known = self._known.get(symptom)
         if known and any(_agreed(evidence, lambda: _is_still_broken(evidence, known)) or ()):
             return known
-        origin = _diagnose(evidence, entry)
+        origin = _diagnose(evidence, entry, _may_come_from_a_draft(verdict, evidence, entry))
         if origin and _breaks_everyone(origin, entry):
             origin = self._known[symptom] = origin | {"affects_everyone": True}
         return origin
@@ -128,7 +127,18 @@ def _scan(evidence: Evidence) -> _Break | None:
     return None
 
 
-def _diagnose(evidence: Evidence, entry: _Break | None) -> Origin | None:
+def _may_come_from_a_draft(verdict: Verdict, evidence: Evidence, entry: _Break | None) -> bool:
+    """Return whether a draft's row may have spread the NaN to the rows before it.
+
+    The drafts' slots cannot tell: under async scheduling the next step has overwritten them.
+    """
+    if not verdict.had_drafts or entry is None:
+        return verdict.had_drafts
+    is_of_this_step = entry.position >= evidence.length - 1 - verdict.column
+    return is_of_this_step and entry.is_whole and entry.layer > 0
+
+
+def _diagnose(evidence: Evidence, entry: _Break | None, may_have_spread: bool) -> Origin | None:
     position = entry.position if entry else evidence.length - 1
     origin, is_clean = _replay(evidence, position, entry)
     if origin and origin["kind"] == "weight" and entry is None and origin["layer"] is not None:
@@ -138,10 +148,13 @@ def _diagnose(evidence: Evidence, entry: _Break | None) -> Origin | None:
         return origin
     clues = _agreed(evidence, lambda: _clues(evidence, entry, is_clean)) or [NOTHING]
     clue = next((each for each in clues if each["kind"]), clues[0])
-    if clue["kind"]:
+    # What looks like a stale slot may be a draft's.
+    if clue["kind"] and not (may_have_spread and clue["kind"] == "stale_cache"):
         return clue
     if entry is None and not evidence.is_last_stage:
         return None
+    if may_have_spread:
+        return _bracket_with_drafts(evidence, entry) | {"dtype": clue["dtype"]}
     return clue | _bracket(evidence, entry) | {"kind": "transient" if is_clean else "unknown"}
 
 
@@ -215,8 +228,6 @@ def _clues(evidence: Evidence, entry: _Break | None, is_clean: bool) -> Origin:
 
 def _bracket(evidence: Evidence, entry: _Break | None) -> Origin:
     """Return the last place seen to be finite, the first seen not to be, and the layer between."""
-    if evidence.had_drafts:  # it may have been born in one of them, layers earlier, and spread
-        return {"position": None}
     if entry is None:
         return {"between": [f"the KV of layer {evidence.layers[-1]}", "the logits"]}
     broken = f"the KV of layer {entry.layer}"
@@ -227,6 +238,14 @@ def _bracket(evidence: Evidence, entry: _Break | None) -> Origin:
     if entry.layer == evidence.layers[0]:
         return {"layer": entry.layer - 1, "between": ["an earlier pipeline stage", broken]}
     return {"layer": entry.layer - 1, "between": [f"the KV of layer {entry.layer - 1}", broken]}
+
+
+def _bracket_with_drafts(evidence: Evidence, entry: _Break | None) -> Origin:
+    """Return a bracket of two layers, since a draft's NaN takes one to reach the other rows."""
+    layer = (entry.layer if entry else evidence.layers[-1] + 1) - 2
+    finite = "the embedding's input" if layer < 0 else f"the KV of layer {layer}"
+    broken = f"the KV of layer {entry.layer}" if entry else "the logits"
+    return NOTHING | {"kind": "unknown", "between": [finite, broken], "had_drafts": True}
 
 
 def _breaks_everyone(origin: Origin, entry: _Break | None) -> bool:

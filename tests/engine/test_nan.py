@@ -79,6 +79,17 @@ def test_an_overflow_is_told_from_a_broken_weight(tmp_path):
     assert (origin["module"], origin["parameter"]) == ("layers.3.mlp.down_proj", None)
 
 
+def test_a_nan_that_spread_from_a_drafts_row_is_not_blamed_on_the_device(tmp_path, loop):
+    sound = write_tiny_model(tmp_path / "sound", layers=LAYERS)
+    first_draft = generate(new_engine(sound), SHORT)[0].token_ids[1]
+    model = with_nan(tmp_path, "model.embed_tokens.weight", first_draft)
+    origin = origin_in(model, tmp_path, draft_model=sound, **loop)
+    assert (origin["layer"], origin["position"], origin["kind"]) == (None, None, "unknown")
+    assert origin["between"] == ["the embedding's input", "the KV of layer 1"]
+    report = " ".join(render_incident(incidents(tmp_path)[0]).split())
+    assert "without speculative decoding" in report and "device" not in report
+
+
 def test_assert_raises_with_the_origin_on_record(tmp_path):
     with pytest.raises(InvalidTokenError):
         origin_in(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"), tmp_path, "assert")

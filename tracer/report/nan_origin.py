@@ -50,11 +50,17 @@ def diagnose_origin(facts: Facts, origin: dict[str, object]) -> Diagnosis:
             f"{held}; its KV blocks held a NaN that it had not written, and its own token is sound",
             ["look for an earlier NaN on this server; policies drop and clamp zero such blocks"],
         )
+    has_failed = not facts.is_call and facts.incident.outcome == Outcome.REQUEST_FAILED
+    recover = ["with --recover, such a request is computed once more before it fails"] * has_failed
     if kind == "transient":
-        steps = [_SUSPECTS]
-        if not facts.is_call and facts.incident.outcome == Outcome.REQUEST_FAILED:
-            steps.append("with --recover, such a request is computed once more before it fails")
-        return Diagnosis(f"{held}, but not when it was computed again, eagerly and alone", steps)
+        return Diagnosis(
+            f"{held}, but not when it was computed again, eagerly and alone", [_SUSPECTS, *recover]
+        )
+    if origin.get("had_drafts"):
+        return Diagnosis(
+            f"{held}; it may have spread from a draft's row, and drafts are not computed again",
+            ["for a closer origin, run without speculative decoding", *recover],
+        )
     if not origin.get("module"):
         return Diagnosis(
             f"{held}; no weight near its origin is broken, and it could not be computed again",

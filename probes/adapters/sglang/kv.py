@@ -29,6 +29,11 @@ def layers_of(runner: Any) -> list[tuple[Tensor, ...]]:
     return [*zip(*(getattr(pool, name) for name in names), strict=True)]
 
 
+def shows_a_birth(runner: Any) -> bool:
+    """Return whether the pool can be examined. Writes to fp8 may turn an infinity into a number."""
+    return bool(layers_of(runner)) and runner.token_to_kv_pool.dtype.itemsize > 1
+
+
 def slots_of(runner: Any, req: Any) -> Tensor:
     if not req.kv.holds_kv:
         return torch.empty(0, dtype=torch.int64, device=runner.device)

@@ -23,7 +23,6 @@ class Launch:
     reqs: dict[str, Any]
     vocab_size: int
     drafts_a_tree: bool  # as EAGLE and n-gram do. A chain is a tree too
-    verifies: bool = False
     lengths: Tensor | None = None
     discarded: Tensor | None = None
     hidden: set[str | None] = field(default_factory=set)  # SGLang is to pass over their rows
@@ -94,13 +93,13 @@ class Port(Scheduler):
 
     def examine(self, request_id: str, verdict: Verdict) -> bool:
         req = self._req(request_id)
-        is_readable = self.parallel.pp_size == 1 and kv.layers_of(self.runner) and req.kv.holds_kv
-        if is_readable and verdict.position is not None and req not in self._sharers:
+        is_readable = self.parallel.pp_size == 1 and kv.shows_a_birth(self.runner)
+        has_own_kv = req.kv.holds_kv and req not in self._sharers
+        if is_readable and has_own_kv and verdict.position is not None:
             self._wait_for_device()
             length = len(req.origin_input_ids) + verdict.position
             evidence = kv.RequestCache(self.runner, req, length, self._on_every_rank)
             evidence.inherited_tokens = req.cached_tokens if self.shares_poison(request_id) else 0
-            evidence.had_drafts = self.delivering.verifies
             self._examiner.examine(verdict, evidence)
         return False
 
