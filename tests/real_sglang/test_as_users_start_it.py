@@ -6,6 +6,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import pytest
+
 from tests.jaeger.tools import Jaeger
 from tests.real_sglang.servers import (
     RIG,
@@ -105,6 +107,13 @@ def test_an_offline_engine_marks_its_failed_request(tmp_path):
     done = finish([TOKENSAN, "run", "--trace-dir", "trace", "--", *command], tmp_path)
     assert "ended: length abort" in done.stdout, done.stderr
     assert len(Trace(RIG, tmp_path / "trace").incidents()) == 1
+
+
+@pytest.mark.wide
+def test_a_stock_offline_engine_loses_the_whole_batch(tmp_path):
+    (tmp_path / "offline.py").write_text(OFFLINE)
+    done = finish([PYTHON, "offline.py", json.dumps(engine_options())], tmp_path)
+    assert "ended:" not in done.stdout and "IndexError" in done.stderr
 
 
 def test_a_bad_setting_stops_sglang(tmp_path):

@@ -2,10 +2,8 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file
 
 from tests.real_sglang.servers import bystander, request
 from tests.real_vllm import checkpoints
@@ -25,22 +23,6 @@ MODULES = {
 SWEEP = list(zip(random.Random(0).sample(range(LAYERS), LAYERS), MODULES, strict=True))
 
 
-def deep_with(name, change):
-    sound = Path(checkpoints.deep())
-
-    def weights():
-        change(loaded := load_file(sound / "model.safetensors"))
-        return loaded
-
-    return checkpoints.save(
-        f"deep-{name}", json.loads((sound / "config.json").read_text()), weights
-    )
-
-
-def with_nan(weight, index=3):
-    return deep_with(f"nan-{weight}-{index}", lambda each: each[weight].__setitem__(index, "nan"))
-
-
 def origin(server, asked, *names):
     assert server.run(asked)[0].status == 500
     assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
@@ -54,7 +36,8 @@ def origin(server, asked, *names):
     + [(*SWEEP[2], {"tp_size": 2}), (*SWEEP[3], {"drafter": "NGRAM"})],
 )
 def test_a_nan_weight_is_named(start, layer, module, options):
-    server = start("drop", model_path=with_nan(f"model.layers.{layer}.{module}.weight"), **options)
+    model = checkpoints.deep_with_nan(f"model.layers.{layer}.{module}.weight")
+    server = start("drop", model_path=model, **options)
     expected = (layer, f"model.layers.{layer}.{MODULES[module]}.weight", "weight", True)
     assert origin(server, request(), "layer", "parameter", "kind", "affects_everyone") == expected
 
@@ -64,7 +47,7 @@ def test_a_nan_weight_is_named(start, layer, module, options):
     [("model.embed_tokens.weight", 317, 17), ("lm_head.weight", 9, 39)],
 )
 def test_a_nan_outside_the_layers_is_named(start, weight, row, position):
-    server = start("drop", model_path=with_nan(weight, row))
+    server = start("drop", model_path=checkpoints.deep_with_nan(weight, row))
     found = origin(server, request(prompt=PROMPT), "layer", "parameter", "position")
     assert found == (None, weight, position)
 
@@ -74,7 +57,7 @@ def test_an_overflow_is_told_from_a_broken_weight(start):
         for name, factor in (("gate", 20), ("up", 20), ("down", 200)):
             weights[f"model.layers.2.mlp.{name}_proj.weight"] *= factor
 
-    server = start("drop", model_path=deep_with("large", enlarge), dtype="float16")
+    server = start("drop", model_path=checkpoints.deep_with("large", enlarge), dtype="float16")
     found = origin(server, request(prompt=PROMPT), "layer", "kind", "dtype", "parameter")
     assert found == (2, "overflow", "float16", None)
 
@@ -87,15 +70,19 @@ def test_a_one_off_nan_is_bracketed(start):
         assert found == (layer, len(PROMPT) + at - 1, "transient")
 
 
-def test_no_layer_is_named_where_a_draft_may_have_spread_it(start):
+def test_a_nan_that_spread_from_a_drafts_row_is_not_put_a_layer_too_late(start):
     server = start("drop", model_path=checkpoints.deep(), drafter="NGRAM")
-    assert origin(server, request("layer,1,3"), "layer", "kind") == (None, "transient")
+    found = origin(server, request("layer,1,3"), "layer", "kind", "between")
+    assert found == (None, "unknown", ["the KV of layer 1", "the KV of layer 3"])
 
 
-@pytest.mark.parametrize("policy", [None, "drop", "clamp"])
-def test_freed_pages_harm_no_later_request(start, policy):
+@pytest.mark.parametrize(
+    ("policy", "cache"),
+    [(None, "auto"), ("drop", "auto"), ("clamp", "auto"), (None, "fp8_e4m3"), ("drop", "fp8_e4m3")],
+)
+def test_freed_pages_harm_no_later_request(start, policy, cache):
     options = {"page_size": 16, "max_total_tokens": 96, "context_length": 80}
-    server = start(policy, variables={"CPU_RIG_WHOLE_PAGES": "1"}, **options)
+    server = start(policy, variables={"CPU_RIG_WHOLE_PAGES": "1"}, kv_cache_dtype=cache, **options)
 
     def later():
         return [request(prompt=[400 + each, 7, 8], max_new_tokens=20) for each in range(4)]
@@ -106,6 +93,9 @@ def test_freed_pages_harm_no_later_request(start, policy):
         server.run(request("layer,0,0", prompt=PROMPT[:20], max_new_tokens=40))
         found = server.tokens(*later())
     assert (found == expected) == bool(policy)
+    if policy:  # An fp8 cache may hide where a NaN was born.
+        assert bool(server.trace.records("nan_origin")) == (cache == "auto")
+        assert server.trace.records("probe_error") == []
 
 
 @pytest.mark.parametrize("policy", [None, "drop"])
@@ -126,6 +116,11 @@ def test_a_poisoned_chunk_leaves_the_radix_cache(start, policy, together):
         _, found = server.tokens(faulty, same)
     assert (found == expected) == bool(policy)
     assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
+
+
+def test_a_transient_nan_gives_junk_with_status_200_without_the_guard(start):
+    sound, broken = start().run(request(), request("layer,0,3,once"))
+    assert broken.status == 200 and broken.token_ids != sound.token_ids
 
 
 @pytest.mark.parametrize(

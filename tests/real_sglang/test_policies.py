@@ -1,5 +1,6 @@
 """The policies, the statuses and the other ways to run, on real SGLang."""
 
+import itertools
 import json
 
 import pytest
@@ -43,23 +44,29 @@ def test_clamp_repairs_a_prompt(start, options):
     assert clamped == nearest and outcomes(server) == [("request_prompt", "clamped")]
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
-def test_openai_clients_get_400_for_their_own_mistake_and_500_for_the_servers(start, path):
-    server = start("drop")
+def last_message(server, path, **fields):
+    """Gives an OpenAI route's status, and its reply or its stream's last event."""
     text = {"messages": [{"role": "user", "content": "hi"}]} if "chat" in path else {"prompt": "hi"}
-    body = {"model": "tiny", "temperature": 0, "max_tokens": 8, **text}
-    for stream in (False, True):
-        for status, fields in (
-            (400, {"regex": "(yes|no)", "min_tokens": 8, "rid": f"own-{stream}"}),
-            (500, {"rid": request(BAD)["rid"]}),
-        ):
-            with server._open(path, body | fields | {"stream": stream}) as response:
-                lines = [line.removeprefix(b"data: ") for line in response if b"{" in line]
-            error = json.loads(lines[-1])
-            error = error.get("error", error)
-            assert (response.status, error["code"]) == (200 if stream else status, status)
-            assert fields["rid"] in error["message"]
-            assert ("by its regex, min_tokens" in error["message"]) == (status == 400)
+    body = {"model": "tiny", "temperature": 0, "max_tokens": 8, **text, **fields}
+    with server._open(path, body) as response:
+        lines = [line.removeprefix(b"data: ") for line in response if b"{" in line]
+    message = json.loads(lines[-1])
+    return response.status, message.get("error", message)
+
+
+def test_openai_clients_get_400_for_their_own_mistake_and_500_for_the_servers(start):
+    stock, server = start(), start("drop")
+    mistake = {"regex": "(yes|no)", "min_tokens": 8}
+    for path in ("/v1/completions", "/v1/chat/completions"):
+        assert last_message(stock, path, **mistake)[0] == 500
+        assert last_message(stock, path, rid=request("logits,nan,3")["rid"])[0] == 200
+        for stream, code in itertools.product((False, True), (400, 500)):
+            fields = mistake if code == 400 else {}
+            rid = request(None if code == 400 else "logits,nan,3")["rid"]
+            status, error = last_message(server, path, rid=rid, stream=stream, **fields)
+            assert (status, error["code"]) == (200 if stream else code, code)
+            assert rid in error["message"]
+            assert ("by its regex, min_tokens" in error["message"]) == (code == 400)
 
 
 @pytest.mark.parametrize("drafter", ["EAGLE", "STANDALONE", "NGRAM"])
@@ -77,14 +84,18 @@ def test_a_bad_draft_fails_nobody(start, drafter):
 
 def test_a_fault_on_a_branch_of_a_tree_of_drafts_fails_its_request(start):
     tree = {"speculative_num_draft_tokens": 6, "speculative_ngram_max_bfs_breadth": 3}
-    (expected,) = start().tokens(request(max_new_tokens=12))
-    server = start("drop", drafter="NGRAM", **tree)
-    # The second text teaches n-gram a rival to the true branch.
-    rival = request(prompt=[*request()["input_ids"], *expected[:2], 7, 8, 9])
-    assert server.tokens(request(max_new_tokens=12), rival)[0] == expected
+    stock, server = (start(policy, drafter="NGRAM", **tree) for policy in (None, "drop"))
+    (expected,) = stock.tokens(request(max_new_tokens=12))
+    (junk,) = stock.run(request(BAD, max_new_tokens=12))
+    assert junk.status == 200 and junk.token_ids != expected
+
+    assert server.tokens(request(max_new_tokens=12)) == [expected]
     for at in range(1, 6):
+        # n-gram learns a newer rival, which makes the true text a side branch.
+        server.run(request(prompt=[*request()["input_ids"], expected[0], 7, 8], max_new_tokens=2))
         (reply,) = server.run(request(f"sampled,{V},{at}", max_new_tokens=12))
         assert (reply.status, reply.token_ids) == (500, expected[:at])
+    assert "the fault is on a side branch" in server.log.read_text()
     assert server.tokens(request(max_new_tokens=12)) == [expected]
 
 
@@ -95,11 +106,13 @@ def test_eagle_may_read_all_of_a_table_that_it_has_from_the_target(start):
     assert server.trace.incidents() == []
 
 
-def test_a_grammar_never_sees_the_substitute_of_the_step_before(start):
-    server = start("drop", drafter="EAGLE")
-    (failed,) = server.run(request(f"sampled,{V},2", regex="(ab|cd){6}"))
-    assert (failed.status, failed.message[:10]) == (500, "tokensan: ")
-    assert "accept_token" not in server.log.read_text()
+@pytest.mark.parametrize(("policy", "sampled"), [(None, 0), ("drop", V)])
+def test_a_grammar_never_sees_the_substitute_of_the_step_before(start, policy, sampled):
+    """The control samples 0, which is what the guard puts in the place of V."""
+    server = start(policy, drafter="EAGLE")
+    (reply,) = server.run(request(f"sampled,{sampled},2", regex="(ab|cd){6}"))
+    assert ("accept_token" in server.log.read_text()) == (policy is None)
+    assert reply.message.startswith("tokensan: ") == bool(policy)
 
 
 def test_a_request_id_may_be_used_again_at_once(start):
@@ -109,13 +122,20 @@ def test_a_request_id_may_be_used_again_at_once(start):
     assert outcomes(server) == [("request_prompt", "request_failed")] * 2
 
 
-def test_the_breaker_stops_a_server_that_gives_everyone_nan(start):
-    server = start("drop", variables={"TOKENSAN_BREAKER": "3"})
+@pytest.mark.parametrize("breaker", [{}, {"TOKENSAN_BREAKER": "3"}], ids=["off", "on"])
+def test_the_breaker_stops_a_server_that_gives_everyone_nan(start, breaker):
+    server = start("drop", variables=breaker)
     for number in range(3):
         assert server.is_alive()
         server.run(request("logits,nan,0", prompt=[300 + number]))
-    assert not server.is_idle_with_no_leak()
-    assert [each["reason"] for each in server.trace.records("engine_stopped")] == ["breaker"]
+    assert server.is_idle_with_no_leak() == (not breaker)
+    stops = [each["reason"] for each in server.trace.records("engine_stopped")]
+    assert stops == ["breaker"] * len(breaker)
+
+
+def test_a_bad_prompt_stops_stock_pipeline_stages(start):
+    (stock := start(pp_size=2)).run(request(prompt=[V]))
+    assert stock.has_crashed()
 
 
 def test_pipeline_stages_switch_policy_together(start, tmp_path):

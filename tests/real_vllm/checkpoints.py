@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.rigs import RIGS
@@ -150,3 +150,18 @@ def linear(random, outputs, inputs):
 
 def _normal(random, scale, *shape):
     return scale * random.standard_normal(shape, dtype=np.float32)
+
+
+def deep_with(name, change):
+    """The deep model, after `change(weights)`."""
+    sound = Path(deep())
+
+    def weights():
+        change(loaded := load_file(sound / "model.safetensors"))
+        return loaded
+
+    return save(f"deep-{name}", json.loads((sound / "config.json").read_text()), weights)
+
+
+def deep_with_nan(weight, index=3):
+    return deep_with(f"nan-{weight}-{index}", lambda each: each[weight].__setitem__(index, "nan"))

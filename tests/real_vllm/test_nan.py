@@ -31,9 +31,9 @@ def plant(engine, how, **arguments):
     engine.call(f"{INSIDE}:plant", how=how, **arguments)
 
 
-def origins(engine, *faults):
+def origins(engine, *faults, max_tokens=2):
     """Plants each fault in turn, and gives the `nan_origin` of a request that meets it."""
-    requests = [victim(prompt=PROMPT, max_tokens=2) for _ in faults]
+    requests = [victim(prompt=PROMPT, max_tokens=max_tokens) for _ in faults]
     for fault, request in zip(faults, requests, strict=True):
         plant(engine, **fault)
         engine.run(request)
@@ -58,6 +58,26 @@ def assert_weights_are_named(engine, sweep, **where):
     assert [fields(each, "layer", "parameter") for each in found] == sweep
     assert {each["kind"] for each in found} == {"weight"}
     return found
+
+
+def assert_other_births_are_placed(engine):
+    """The embedding, the head, and a one-off NaN on either side of the middle of the model."""
+    layers = range(LAYERS // 2 - 2, LAYERS // 2 + 1)
+    found = origins(
+        engine,
+        {"how": "weight", "name": "model.embed_tokens.weight", "index": 307},
+        {"how": "weight", "name": "lm_head.weight"},
+        *(
+            {"how": "one_off", "module": f"model.layers.{n}.mlp", "faults": [(305, 5)]}
+            for n in layers
+        ),
+    )
+    assert [fields(each, "layer", "parameter") for each in found] == [
+        (None, "model.embed_tokens.weight"),
+        (None, "lm_head.weight"),
+        *((layer, None) for layer in layers),
+    ]
+    assert [each["position"] for each in found[2:]] == [5] * len(layers)
 
 
 @pytest.mark.parametrize("runner", [V1_17, V1_24, V2_24, V2_35])
@@ -96,6 +116,22 @@ def test_the_embedding_the_head_and_one_off_nans(deep, runner, policy):
 
 
 @runners
+def test_a_nan_that_spread_from_a_drafts_row_is_not_put_a_layer_too_late(deep, runner):
+    engine, layers = deep(runner, drafter="self"), [0, 2, LAYERS - 2]
+    (undisturbed,) = engine.run(victim(prompt=PROMPT))
+    first_draft = undisturbed.token_ids[1], len(PROMPT) + 1
+    faults = [
+        {"how": "one_off", "module": f"model.layers.{layer}.mlp", "faults": [first_draft]}
+        for layer in layers
+    ]
+    ends = [f"the KV of layer {layer}" for layer in range(LAYERS)] + ["the logits"]
+    found = origins(engine, *faults, max_tokens=6)
+    assert [fields(each, "layer", "position", "kind", "between") for each in found] == [
+        (None, None, "unknown", [ends[layer], ends[layer + 2]]) for layer in layers
+    ]
+
+
+@runners
 def test_an_overflow_and_a_stale_block(deep, runner):
     layers = random.Random(0).sample(range(LAYERS), 4)
     found = origins(
@@ -120,18 +156,20 @@ def test_assert_raises_with_the_origin_on_record(deep, runner):
 
 
 @runners
-def test_a_weight_on_one_tensor_parallel_rank(deep, runner):
+def test_origins_with_two_tensor_parallel_ranks(deep, runner):
     engine = deep(runner, tensor_parallel_size=2)
     sweep = [each for each in weight_sweep() if "norm" not in each[1]][:5]
     assert_weights_are_named(engine, sweep, rank=1)
+    assert_other_births_are_placed(engine)
     assert engine.call(f"{INSIDE}:broken_entries") == 0
 
 
 @runners
-def test_a_weight_on_either_pipeline_stage(deep, runner):
+def test_origins_on_either_pipeline_stage(deep, runner):
     environment = {"CPU_RIG_WARM_UP": "1"} if runner.generation == 1 else {}
     engine = deep(runner, environment=environment, pipeline_parallel_size=2)
     assert_weights_are_named(engine, weight_sweep()[-LAYERS:])
+    assert_other_births_are_placed(engine)
     assert engine.call(f"{INSIDE}:broken_entries") == 0
 
 
@@ -152,16 +190,40 @@ def test_freed_blocks_harm_later_requests_only_without_the_guard(deep, runner, p
 
 
 @runners
-def test_sharers_of_a_prefix_are_unharmed(deep, runner):
+@pytest.mark.parametrize("policy", [None, "drop"])
+def test_sharers_of_a_prefix_are_harmed_only_without_the_guard(deep, runner, policy):
     """One shares only the sound first block, and the other also the one with the NaN."""
-    engine, prompt = deep(runner, environment=WHOLE_PAGES), [*range(300, 334)]
+    engine, prompt = deep(runner, policy, WHOLE_PAGES), [*range(300, 334)]
     sharers = [bystander(prompt=prompt[:17]), bystander(prompt=prompt, join_at=1)]
     expected = checks.tokens(engine.run(*sharers))
     plant(engine, "one_off", module="model.layers.1.mlp", faults=[(320, 20)])
     faulty, *others = engine.run(victim(prompt=prompt), *sharers)
-    checks.assert_failed_by_guard(faulty)
-    assert checks.tokens(others) == expected
-    assert engine.call(f"{INSIDE}:broken_entries") == engine.call("blocks_in_use") == 0
+    assert (checks.tokens(others) == expected) == bool(policy)
+    if policy:
+        checks.assert_failed_by_guard(faulty)
+        assert engine.call(f"{INSIDE}:broken_entries") == engine.call("blocks_in_use") == 0
+
+
+def run_with_one_off_nans(engine, count):
+    """Gives the ids of the requests that met one, and of those whose tokens it changed."""
+    dice = random.Random(0)
+    requests = [victim(prompt=[400 + n] * (3 + n % 7), max_tokens=5) for n in range(count)]
+    expected = [each.token_ids for each in engine.run(*requests, step_limit=200)]
+    faults = {}
+    for n in dice.sample(range(count), max(count // 10, 2)):
+        sequence = requests[n]["prompt"] + expected[n]
+        position = len(sequence) - dice.choice([3, 4, 5, 6, 7])
+        faults[requests[n]["request_id"]] = sequence[position], position
+    plant(engine, "one_off", module="model.layers.2.mlp", faults=[*faults.values()])
+    found = [each.token_ids for each in engine.run(*requests, step_limit=200)]
+    changed = {each["request_id"] for n, each in enumerate(requests) if found[n] != expected[n]}
+    return {*faults}, changed
+
+
+@runners
+def test_one_off_nans_change_the_tokens_of_stock_vllm(deep, runner):
+    faulty, changed = run_with_one_off_nans(deep(runner, None, WHOLE_PAGES), 10)
+    assert faulty <= changed
 
 
 @runners
@@ -170,17 +232,9 @@ def test_sharers_of_a_prefix_are_unharmed(deep, runner):
 )
 def test_one_off_nans_are_healed_and_a_lasting_one_is_not(deep, runner, options):
     engine = deep(runner, environment=WHOLE_PAGES | {"TOKENSAN_RECOVER": "1"}, **options)
-    count, dice = 10 if options else 40, random.Random(0)
-    requests = [victim(prompt=[400 + n] * (3 + n % 7), max_tokens=5) for n in range(count)]
-    expected = engine.run(*requests, step_limit=200)
-    faults = {}
-    for n in dice.sample(range(count), max(count // 10, 2)):
-        sequence = requests[n]["prompt"] + expected[n].token_ids
-        position = len(sequence) - dice.choice([3, 4, 5, 6, 7])
-        faults[requests[n]["request_id"]] = sequence[position], position
-    plant(engine, "one_off", module="model.layers.2.mlp", faults=[*faults.values()])
-    assert checks.tokens(engine.run(*requests, step_limit=200)) == checks.tokens(expected)
-    assert [each["outcome"] for each in engine.trace.incidents()] == ["recovered"] * len(faults)
+    faulty, changed = run_with_one_off_nans(engine, 10 if options else 40)
+    assert changed == set()
+    assert [each["outcome"] for each in engine.trace.incidents()] == ["recovered"] * len(faulty)
 
     plant(engine, "weight", name="model.layers.1.mlp.down_proj.weight")
     checks.assert_failed_by_guard(*engine.run(lasting := victim()))

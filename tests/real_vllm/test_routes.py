@@ -6,10 +6,11 @@ import time
 import openai
 import pytest
 
+from tests.real_vllm import checkpoints
 from tests.real_vllm.checkpoints import tokenizer
 from tests.real_vllm.rig import PATIENCE, V1_17, V2_35
 from tests.real_vllm.servers import Server
-from tests.real_vllm.traffic import planted
+from tests.real_vllm.traffic import planted, victim
 
 OVERFLOW = {"temperature": 1, "repetition_penalty": 1e-45}
 PROMPT = (
@@ -35,10 +36,15 @@ OTHERS = (
 )
 
 
+def with_every_route(runner, folder, policy, **options):
+    variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "TOKENSAN_RECOVER": "1"}
+    options |= {"enable_scale_out": True} if runner == V2_35 else {}
+    return Server(runner, folder, policy, environment=variables, served_model_name="m", **options)
+
+
 @pytest.fixture(scope="module", params=[V1_17, V2_35], ids=str)
 def server(request, tmp_path_factory):
-    folder, store = tmp_path_factory.mktemp("server"), {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
-    with Server(request.param, folder, "drop", environment=store, served_model_name="m") as server:
+    with with_every_route(request.param, tmp_path_factory.mktemp("server"), "drop") as server:
         yield server
 
 
@@ -101,3 +107,38 @@ def test_the_servers_own_fault_is_a_500_with_an_id_and_is_retried(server, client
     assert caught.value.body["request_id"] == "cmpl-order-42"
     assert (len(incidents(server, "order-42")), incidents(server, "order")) == (3, [])
     assert post(client, "/v1/completions", {"prompt": "a", "max_tokens": 2}, "clean")["choices"]
+
+
+def test_a_healed_stream_has_each_undisturbed_token_once(server):
+    undisturbed = server.complete(victim(stream=True))
+    healed = server.complete(faulty := planted("logits", "nan", once=True, stream=True))
+    assert (healed.token_ids, healed.error) == (undisturbed.token_ids, None)
+    assert [each["outcome"] for each in incidents(server, faulty["request_id"])] == ["recovered"]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("runner", [V1_17, V2_35])
+def test_stock_vllm_answers_the_same_faults_with_status_200(runner, tmp_path):
+    with with_every_route(runner, tmp_path, None) as stock:
+        offered = stock.post("/openapi.json", None)[1]["paths"].keys() & SAMPLING.keys()
+        assert {stock.post(path, {"model": "m", **SAMPLING[path]})[0] for path in offered} == {200}
+        broken = stock.complete(planted("logits", "nan", once=True, stream=True))
+        assert broken.error is None and broken.token_ids != stock.complete(victim()).token_ids
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("policy", [None, "drop"])
+def test_anthropics_route_reports_a_broken_model(runner, policy, tmp_path):
+    """No parameter of this route can make a fault."""
+    model = checkpoints.deep_with_nan("model.layers.1.mlp.down_proj.weight")
+    body = {"model": "m", "messages": CHAT, "max_tokens": 4}
+    with with_every_route(runner, tmp_path, policy, model=model) as server:
+        status, answer = server.post("/v1/messages", body)
+        with server._open("/v1/messages", body | {"stream": True}) as stream:
+            last = json.loads([line for line in stream if b"{" in line][-1].removeprefix(b"data: "))
+    if policy is None:
+        assert (status, last["type"]) == (200, "message_stop")
+    else:
+        assert (status, answer["type"], last["type"]) == (500, "error", "error")
+        assert all("nan_logits" in each["error"]["message"] for each in (answer, last))

@@ -168,7 +168,7 @@ MANY_WRITERS = """
 import os, threading
 def write(name):
     for number in range(100):
-        fault(f"{name}-{number}", padding="x" * 5000)
+        fault(f"{name}-{number}", padding=["x" * 1000] * 5)
 emit("before_fork")
 children = []
 for child in "abc":
@@ -196,7 +196,7 @@ def test_the_cap_holds_across_processes_and_the_first_chain_survives(folder, tmp
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 500_000
     requests = Counter(record["request_id"] for record in stored(folder))
     assert requests["first"] == requests["last"] == 2
-    assert len(requests) < 600  # as many as were written
+    assert len(requests) < 100
 
 
 def test_every_record_written_before_a_sigkill_is_readable(folder, tmp_path):

@@ -49,7 +49,12 @@ def one_off(model, module, faults):
     left, step = set(map(tuple, faults)), {}
 
     def note(_, args, kwargs):
-        step["tokens"] = zip(kwargs["input_ids"].tolist(), kwargs["positions"].tolist())  # noqa: B905
+        positions = kwargs["positions"].tolist()
+        if kwargs["input_ids"] is None:  # A later pipeline stage gets no ids.
+            ids = map({position: token for token, position in left}.get, positions)
+        else:
+            ids = kwargs["input_ids"].tolist()
+        step["tokens"] = zip(ids, positions)  # noqa: B905
 
     def strike(_, args, output):
         for row, token in enumerate(step.pop("tokens", ())):
@@ -57,8 +62,9 @@ def one_off(model, module, faults):
                 left.remove(token)
                 (output[0] if isinstance(output, tuple) else output)[row] = torch.nan
 
-    model.register_forward_pre_hook(note, with_kwargs=True)
-    model.get_submodule(module).register_forward_hook(strike)
+    if module in (of_this_stage := dict(model.named_modules())):
+        model.register_forward_pre_hook(note, with_kwargs=True)
+        of_this_stage[module].register_forward_hook(strike)
 
 
 def _caches(model):

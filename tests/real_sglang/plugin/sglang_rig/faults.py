@@ -119,6 +119,8 @@ def install():
         for row, column, fault in due("sampled", **_layout(running)):
             if column < counts[row]:
                 ids[places[row, column]] = int(fault.value)
+                if places[row, column] - places[row, 0] > column:
+                    print("the fault is on a side branch", flush=True)
                 fault.spend()
         return ids, counts, places
 

@@ -18,7 +18,7 @@ def install():
         if os.environ.get("CPU_RIG_WHOLE_PAGES") == "1":
             pool = self.token_to_kv_pool
             pages = pool.get_value_buffer(layer.layer_id).unflatten(0, (-1, pool.page_size))
-            last_pages = pages[batch.out_cache_loc // pool.page_size]
+            last_pages = pages[batch.out_cache_loc // pool.page_size].to(output.dtype)
             output = output + torch.sum(last_pages.flatten(1) * 0, 1, keepdim=True)
         return output
 

@@ -63,13 +63,14 @@ class Planter:
             asked = getattr(request.sampling_params, "extra_args", None) or {}
             if "fault" not in asked or asked.get("fault_rank", self.rank) != self.rank:
                 continue
-            fault = self.faults[request.req_id] = Fault(
+            fault = Fault(
                 asked["fault"],
                 asked["fault_value"],
                 asked["fault_at"],
                 bool(asked.get("fault_once")),
                 len(request.prompt_token_ids),
             )
+            self.faults.setdefault(request.req_id, fault)  # V2 is sent a preempted request anew.
             if fault.kind == "prompt":
                 for field in ("prompt_token_ids", "prefill_token_ids"):
                     if ids := list(getattr(request, field, None) or ()):
