@@ -90,6 +90,13 @@ def test_a_nan_that_spread_from_a_drafts_row_is_not_blamed_on_the_device(tmp_pat
     assert "without speculative decoding" in report and "device" not in report
 
 
+def test_the_search_can_be_turned_off(tmp_path):
+    model = with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight")
+    with guarded(tmp_path, "drop", TOKENSAN_NAN_ORIGIN="0") as guard:
+        (output,) = generate(guard(new_engine(model)), SHORT)
+    assert (output.finish_reason, stored(tmp_path, "nan_origin")) == ("error", [])
+
+
 def test_assert_raises_with_the_origin_on_record(tmp_path):
     with pytest.raises(InvalidTokenError):
         origin_in(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"), tmp_path, "assert")
