@@ -94,7 +94,7 @@ class Scenarios:
         origins = [engine.trace.incidents(each["request_id"])[0]["nan_origin"] for each in faulty]
         assert [(each["kind"], each["parameter"]) for each in origins] == [
             ("weight", name),
-            ("transient", None),
+            ("unknown" if self.options else "transient", None),  # Drafts are not replayed.
         ]
         checks.assert_still_serving(engine, stock["pair"][0][1])
 
