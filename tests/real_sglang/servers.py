@@ -195,14 +195,16 @@ class Server:
         begun = Event()
         with ThreadPoolExecutor(1 + len(others)) as pool:
             replies = [pool.submit(self.generate, first, begun)]
-            replies[0].add_done_callback(lambda _: begun.set())
-            begun.wait(PATIENCE)
+            self._wait_until(lambda: begun.is_set() or replies[0].done())
             replies += [pool.submit(self.generate, body) for body in others]
-            while not all(reply.done() for reply in replies):
-                if self.has_crashed():  # SGLang would take five seconds over it.
-                    self.close()
-                time.sleep(0.02)
+            self._wait_until(lambda: all(reply.done() for reply in replies))
             return [reply.result() for reply in replies]
+
+    def _wait_until(self, is_done):
+        while not is_done():
+            if self.has_crashed():  # SGLang would take five seconds over it.
+                self.close()
+            time.sleep(0.005)
 
     def tokens(self, *bodies):
         """Sends one after the other."""

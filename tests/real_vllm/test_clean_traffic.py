@@ -59,7 +59,9 @@ def test_a_crowded_engine_is_left_untouched(start, runner, drafter, policy, back
         assert 0 < accepted < counters["vllm:spec_decode_num_draft_tokens"]
 
 
-@pytest.mark.parametrize(("runner", "drafter"), [(V1_17, "self"), (V2_35, None)])
+@pytest.mark.parametrize(
+    ("runner", "drafter"), [pytest.param(V1_17, "self", marks=pytest.mark.wide), (V2_35, None)]
+)
 def test_a_trained_model_is_left_untouched(start, runner, drafter):
     model = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]

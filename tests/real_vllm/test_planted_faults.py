@@ -28,12 +28,12 @@ FEATURES = {
 }
 
 
-def case(runner, fault, features, stock):
+def case(runner, fault, features, stock, marks=()):
     kind, value, causes = FAULTS[fault]
     faulty = planted(kind, value, at=AT, **({"logprobs": 1} if "logprobs" in features else {}))
     options = {key: value for name in features.split() for key, value in FEATURES[name].items()}
     name = "-".join([str(runner), fault, *features.split()])
-    return pytest.param(runner, faulty, options, stock, causes, id=name)
+    return pytest.param(runner, faulty, options, stock, causes, id=name, marks=marks)
 
 
 CASES = [
@@ -44,14 +44,14 @@ CASES = [
     case(V2_35, "masked-row", "", "junk"),
     case(V2_35, "one-inf", "sync", "junk"),
     case(V2_35, "V", "draft logprobs", "junk"),
-    case(V2_35, "2^40", "draft logprobs", "wild"),
+    case(V2_35, "2^40", "draft logprobs", "wild", pytest.mark.wide),
     case(V2_35, "nan-row", "draft", "IndexError"),
     case(V2_35, "-1", "eagle", "IndexError"),
-    case(V2_35, "garbage", "eagle", "wild"),
-    case(V2_35, "masked-row", "eagle logprobs", "junk"),
+    case(V2_35, "garbage", "eagle", "wild", pytest.mark.wide),
+    case(V2_35, "masked-row", "eagle logprobs", "junk", pytest.mark.wide),
     case(V2_35, "V", "tp2", "junk"),
     case(V2_35, "-1", "tp2 draft", "junk"),
-    case(V2_35, "nan-row", "tp2", "junk"),
+    case(V2_35, "nan-row", "tp2", "junk", pytest.mark.wide),
     case(V2_35, "V", "eagle triton", "IndexError"),
     case(V2_35, "one-nan", "triton", "junk"),
     case(V2_24, "V", "logprobs", "IndexError"),

@@ -22,6 +22,7 @@ def test_one_bad_id_stops_a_stock_server_with_exit_status_0(tmp_path):
     assert "tokensan: " not in server.log.read_text()
 
 
+@pytest.mark.wide  # test_advisory_server.py shows it on V1.
 def test_run_exits_70_when_a_bad_id_stops_the_server(tmp_path):
     faulty = planted("sampled", SMALL_VOCAB)
     with Server(V2_24, tmp_path, "assert") as server:
@@ -90,6 +91,7 @@ class TestPluginWithNoWrapper:
         assert_contained(server, alone, faulty)
 
 
+@pytest.mark.wide  # test_planted_faults.py has two ranks offline.
 def test_a_wrapped_server_with_two_ranks_has_one_incident_for_one_fault(tmp_path, alone):
     spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # what `vllm serve` does by default
     with Server(V2_35, tmp_path, "drop", environment=spawn, tensor_parallel_size=2) as server:

@@ -10,7 +10,7 @@ def platform_class():
 
 
 def install():
-    from sglang_rig import faults, loopback, speculation, whole_pages
+    from sglang_rig import faults, idling, loopback, speculation, whole_pages
 
-    for part in (loopback, speculation, whole_pages, faults):
+    for part in (loopback, idling, speculation, whole_pages, faults):
         part.install()

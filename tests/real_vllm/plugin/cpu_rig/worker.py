@@ -7,10 +7,11 @@ from unittest import mock
 
 import torch
 
-from cpu_rig import cuda_stand_ins, interpreter
+from cpu_rig import cuda_stand_ins, idling, interpreter
 
 # Before the runners are imported: they bind some of the replaced names.
 cuda_stand_ins.install()
+idling.install()
 interpreter.install()
 
 from vllm.platforms import current_platform  # noqa: E402
