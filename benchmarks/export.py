@@ -14,12 +14,14 @@ from tests.exporters.traces import SERVER, ask
 from tests.support.wrapped import python, running, wait_until, wrapped
 
 FAULTS = 5
-NEVER_ENDS = python("""
+FAULTY = python("""
     import sys
     from tokensan.tracer.write.writer import emit
     emit("probes_attached", adapter="toy", attached=["sampler"])
     for name in map(str.strip, sys.stdin):
         emit("sampler_output", "fault", request_id=name, value=9, bound=9)
+        if sys.argv[1:] == ["its outcome"]:
+            emit("request_outcome", "fault", request_id=name, outcome="request_failed")
         print("served", name, flush=True)
 """)
 
@@ -50,8 +52,8 @@ def exit_seconds(folder: str, variables: dict[str, str]) -> float:
 def live(folder: str) -> None:
     unexported = exit_seconds(folder, {})
     for protocol in PROTOCOLS:
-        for closing, program in (("its outcome", SERVER), ("a quiet second", NEVER_ENDS)):
-            found = delays(protocol, program, folder)
+        for closing in ("its outcome", "a quiet second"):
+            found = delays(protocol, [*FAULTY, closing], folder)
             figures = f"median {statistics.median(found):.2f} s, longest {max(found):.2f} s"
             print(f"{protocol}: an incident closed by {closing} arrives in: {figures}")
         for manner in ("down", "slow", "refusing"):

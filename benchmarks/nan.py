@@ -64,15 +64,20 @@ def one_diagnosis(engine: Engine, context: int) -> list[str]:
     return [f"{context:,}", f"{clean * 1e3:.0f}", f"{extra * 1e3:.0f}", f"{extra / clean:.1f}"]
 
 
-def storm(engine: Engine, *, with_nan: bool) -> float:
-    """Return a bystander's tokens a second, while a short request arrives at every step."""
-    add(engine, 8, STORM_STEPS)
-    seconds = 0.0
+def storm(engine: Engine) -> float:
+    """Return a bystander's speed beside a NaN request in each step, over that beside a clean one.
+
+    The two kinds of step alternate, since the machine's speed drifts. The ration of searches
+    refills during both, so a real storm gets fewer.
+    """
+    add(engine, 8, 2 * STORM_STEPS)
+    clean = with_nan = 0.0
     for _ in range(STORM_STEPS):
-        request = add(engine, 4, 1)
-        broken.update([request.id] if with_nan else [])
-        seconds += seconds_of_a_step(engine)
-    return STORM_STEPS / seconds
+        add(engine, 4, 1)
+        clean += seconds_of_a_step(engine)
+        broken.add(add(engine, 4, 1).id)
+        with_nan += seconds_of_a_step(engine)
+    return clean / with_nan
 
 
 def main() -> None:
@@ -87,13 +92,12 @@ def main() -> None:
     ):
         engine = Engine(EngineConfig(MODEL, async_scheduling=False))
         costs = [one_diagnosis(engine, context) for context in contexts]
-        speeds = [storm(engine, with_nan=with_nan) for with_nan in (False, True, True, False)]
-    clean = (speeds[0] + speeds[3]) / 2
+        shares = [f"{storm(engine):.2f}" for _ in range(2)]
     print(hardware(engine.device))
     print_table("One diagnosis", ["Context", "A step, ms", "Diagnosis, ms", "In steps"], costs)
-    shares = [[f"{clean:.1f}", *(f"{each / clean:.2f}" for each in speeds[1:3])]]
-    heading = ["Beside clean requests, tokens/s", "In a storm's start", "As it goes on"]
-    print_table("A bystander", heading, shares)
+    print_table(
+        "A bystander's share of its speed", ["In a storm's start", "As it goes on"], [shares]
+    )
 
 
 if __name__ == "__main__":
