@@ -56,13 +56,13 @@ def last_message(server, path, **fields):
 
 def test_openai_clients_get_400_for_their_own_mistake_and_500_for_the_servers(start):
     stock, server = start(), start("drop")
-    mistake = {"regex": "(yes|no)", "min_tokens": 8}
+    mistake, nan = {"regex": "(yes|no)", "min_tokens": 8}, "logits,nan,3"
+    faults = [(400, None, mistake), (500, nan, {}), (500, BAD, {})]
     for path in ("/v1/completions", "/v1/chat/completions"):
         assert last_message(stock, path, **mistake)[0] == 500
-        assert last_message(stock, path, rid=request("logits,nan,3")["rid"])[0] == 200
-        for stream, code in itertools.product((False, True), (400, 500)):
-            fields = mistake if code == 400 else {}
-            rid = request(None if code == 400 else "logits,nan,3")["rid"]
+        assert last_message(stock, path, rid=request(nan)["rid"])[0] == 200
+        for stream, (code, fault, fields) in itertools.product((False, True), faults):
+            rid = request(fault)["rid"]
             status, error = last_message(server, path, rid=rid, stream=stream, **fields)
             assert (status, error["code"]) == (200 if stream else code, code)
             assert rid in error["message"]
@@ -85,7 +85,8 @@ def test_a_bad_draft_fails_nobody(start, drafter):
 def test_a_fault_on_a_branch_of_a_tree_of_drafts_fails_its_request(start):
     tree = {"speculative_num_draft_tokens": 6, "speculative_ngram_max_bfs_breadth": 3}
     stock, server = (start(policy, drafter="NGRAM", **tree) for policy in (None, "drop"))
-    (expected,) = stock.tokens(request(max_new_tokens=12))
+    (expected,) = start().tokens(request(max_new_tokens=12))
+    assert stock.tokens(request(max_new_tokens=12)) == [expected]
     (junk,) = stock.run(request(BAD, max_new_tokens=12))
     assert junk.status == 200 and junk.token_ids != expected
 
@@ -112,7 +113,8 @@ def test_a_grammar_never_sees_the_substitute_of_the_step_before(start, policy, s
     server = start(policy, drafter="EAGLE")
     (reply,) = server.run(request(f"sampled,{sampled},2", regex="(ab|cd){6}"))
     assert ("accept_token" in server.log.read_text()) == (policy is None)
-    assert reply.message.startswith("tokensan: ") == bool(policy)
+    if policy:
+        assert (reply.status, reply.message[:10]) == (500, "tokensan: ")
 
 
 def test_a_request_id_may_be_used_again_at_once(start):

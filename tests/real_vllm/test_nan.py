@@ -205,18 +205,18 @@ def test_sharers_of_a_prefix_are_harmed_only_without_the_guard(deep, runner, pol
 
 
 def run_with_one_off_nans(engine, count):
-    """Gives the ids of the requests that met one, and of those whose tokens it changed."""
+    """Gives the ids of the requests that met one, and of those whose tokens or end it changed."""
     dice = random.Random(0)
     requests = [victim(prompt=[400 + n] * (3 + n % 7), max_tokens=5) for n in range(count)]
-    expected = [each.token_ids for each in engine.run(*requests, step_limit=200)]
+    expected = engine.run(*requests, step_limit=200)
     faults = {}
     for n in dice.sample(range(count), max(count // 10, 2)):
-        sequence = requests[n]["prompt"] + expected[n]
+        sequence = requests[n]["prompt"] + expected[n].token_ids
         position = len(sequence) - dice.choice([3, 4, 5, 6, 7])
         faults[requests[n]["request_id"]] = sequence[position], position
     plant(engine, "one_off", module="model.layers.2.mlp", faults=[*faults.values()])
-    found = [each.token_ids for each in engine.run(*requests, step_limit=200)]
-    changed = {each["request_id"] for n, each in enumerate(requests) if found[n] != expected[n]}
+    found, wanted = checks.tokens(engine.run(*requests, step_limit=200)), checks.tokens(expected)
+    changed = {each["request_id"] for n, each in enumerate(requests) if found[n] != wanted[n]}
     return {*faults}, changed
 
 
