@@ -37,6 +37,12 @@ class Health(IntEnum):
     HEALTHY = 1
     INFINITE = 2
     NAN = 3
+    # The same two, seen in what the model gave out: no sampling parameter can have made them.
+    MODEL_INFINITE = 4
+    MODEL_NAN = 5
+
+
+FROM_THE_MODEL = Health.MODEL_INFINITE - Health.INFINITE
 
 
 class Finding(NamedTuple):

@@ -34,8 +34,9 @@ class FallbackKernels(TorchKernels):
         self._failed = failed
         self._repair, self._watched, self._buffer = failed.mode
         self._layout, self._role = failed.read_layout()
-        self._verified_peaks = [_PEAKS[health] for health in failed.read_health(last=False)]
-        self._last_peaks = [_PEAKS[health] for health in failed.read_health(last=True)]
+        self._verified_peaks, self._last_peaks, self._model_peaks = (
+            [_PEAKS[health] for health in scan] for scan in failed.read_health()
+        )
 
     def begin(self, repair: Repair, buffer: int, watched: bool = False) -> None:
         super().begin(repair, buffer, watched)

@@ -94,6 +94,15 @@ class GuardKernels(Protocol):
         """Note each row's health for `check_sampled`: of the rows that verify drafts, or of
         each request's last row. With `repair`, a broken row then becomes zeros."""
 
+    def scan_model_logits(self, logits: Tensor, *, first_row: int = 0) -> None:
+        """Note which rows hold NaN or +inf before any sampling parameter is applied.
+
+        A request's rows lie together here: those that verify its drafts, then its last.
+        """
+
+    def check_hidden_states(self, site: int, states: Tensor, ends: Tensor) -> bool:
+        """Find the requests with a value in their [tokens, width] rows that is not finite."""
+
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
         """Check [requests, width] sampled ids in place, and use up the scanned logits.
 

@@ -36,6 +36,9 @@ _CLAMP = tl.constexpr(int(board.Repair.CLAMP))
 _REPLACE = tl.constexpr(int(board.Repair.REPLACE))
 _UNSEEN = tl.constexpr(int(board.Health.UNSEEN))
 _HEALTHY = tl.constexpr(int(board.Health.HEALTHY))
+_INFINITE = tl.constexpr(int(board.Health.INFINITE))
+_MODEL_NAN = tl.constexpr(int(board.Health.MODEL_NAN))
+_FROM_THE_MODEL = tl.constexpr(board.FROM_THE_MODEL)
 _STALE = tl.constexpr(board.STALE)
 _SITES = tl.constexpr(board.SITES)
 _SLOT = tl.constexpr(board.SLOT)
@@ -284,6 +287,40 @@ def repair_logits(
 
 
 @_unspecialised
+def check_hidden_states(
+    states: tl.tensor, row_stride: tl.int64, stride: tl.int64, count: tl.int64, width: tl.int64,
+    ends: tl.tensor, ends_step: tl.int64, control: tl.tensor, slots: tl.tensor, dirty: tl.tensor,
+    board_rows: tl.int64, site: tl.int64, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Several programs share a long prompt. They may race for its slot, as all write the same."""
+    row = tl.program_id(0).to(tl.int64)
+    start, end = _span(ends, ends_step, row)
+    end = tl.minimum(end, count)
+    broken = tl.zeros((TOKENS, BLOCK), tl.int32)
+    for first in range(start + tl.program_id(1) * TOKENS, end, tl.num_programs(1) * TOKENS):
+        tokens = first + tl.arange(0, TOKENS).to(tl.int64)[:, None]
+        for offset in range(0, width, BLOCK):
+            columns = offset + tl.arange(0, BLOCK).to(tl.int64)[None, :]
+            pointers = states + tokens * row_stride + columns * stride
+            values = tl.load(pointers, (tokens < end) & (columns < width), 0).to(tl.float32)
+            broken |= ((values != values) | (tl.abs(values) == float("inf"))).to(tl.int32)
+    if tl.max(broken) > 0:
+        slot, flag, free = _claim_slot(control, slots, dirty, board_rows, site, row)
+        zero = tl.full((), 0, tl.int64)
+        if free:  # as `Finding.of_row`
+            tl.store(slot + 1, zero)
+            tl.store(slot + 2, zero)
+            tl.store(slot + 3, 1)
+            tl.store(slot + 4, _MODEL_NAN)
+            tl.store(slot + 5, zero)
+            tl.store(slot + 6, zero)
+            tl.store(slot + 7, -1)
+            tl.store(slot + 8, -1)
+            tl.store(slot + 9, tl.num_programs(0))
+        _seal(slot, flag, free, zero + 1, zero, zero)
+
+
+@_unspecialised
 def check_sampled(
     ids: tl.tensor, row_stride: tl.int64, stride: tl.int64, width: tl.int64, bound: tl.int64,
     counts: tl.tensor, counts_step: tl.int64, rejected: tl.tensor, rejected_step: tl.int64,
@@ -291,8 +328,8 @@ def check_sampled(
     logit_ends_step: tl.int64, lengths: tl.tensor, lengths_step: tl.int64, places: tl.tensor,
     places_step: tl.int64, source: tl.tensor,
     verified_health: tl.tensor, verified_rows: tl.int64, last_health: tl.tensor,
-    last_rows: tl.int64, control: tl.tensor, slots: tl.tensor, dirty: tl.tensor,
-    board_rows: tl.int64, site: tl.int64, BLOCK: tl.constexpr,
+    last_rows: tl.int64, model_health: tl.tensor, model_rows: tl.int64, control: tl.tensor,
+    slots: tl.tensor, dirty: tl.tensor, board_rows: tl.int64, site: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK).to(tl.int64)
@@ -316,6 +353,10 @@ def check_sampled(
     scanned = verified_parts < tl.minimum(logits_end, verified_rows) * _PARTS
     verified = tl.max(tl.load(verified_health + verified_parts, scanned, _UNSEEN), axis=1)
     health = tl.where(logit < logits_end, verified, tl.max(last))
+    model_row = first_logit + tl.where(last_rows > 0, row, 0) + columns
+    model_parts = model_row[:, None] * _PARTS + parts[None, :]
+    model = tl.max(tl.load(model_health + model_parts, model_parts < model_rows * _PARTS, 0), 1)
+    health = tl.where(model >= _INFINITE, model + _FROM_THE_MODEL, health)
 
     broken = (health != _HEALTHY) & (health != _UNSEEN)
     bad = live & ((values < 0) | (values >= bound) | broken)

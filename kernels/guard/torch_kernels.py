@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokensan.kernels.guard.board import (
+    FROM_THE_MODEL,
     PLACEHOLDER,
     STALE,
     WINDOW,
@@ -73,6 +74,7 @@ class TorchKernels:
         self._role: int = Pass.TARGET
         self._verified_peaks: list[float] = []
         self._last_peaks: list[float] = []
+        self._model_peaks: list[float] = []
 
     def begin_drafter(self, requests: int) -> None:
         self._layout, self._role = torch.arange(1, requests + 1), Pass.DRAFTER_DECODE
@@ -136,11 +138,25 @@ class TorchKernels:
                 [row for row, peak in enumerate(peaks[first_row:]) if not math.isfinite(peak)]
             ] = 0
 
+    def scan_model_logits(self, logits: Tensor, *, first_row: int = 0) -> None:
+        self._model_peaks[first_row:] = logits.amax(dim=-1).tolist()
+
+    def check_hidden_states(self, site: int, states: Tensor, ends: Tensor) -> bool:
+        if not states.numel() or math.isfinite(sum(map(float, torch.aminmax(states)))):
+            return False
+        is_broken = ~states.isfinite().all(dim=1)
+        for row in range(len(ends)):
+            if is_broken[slice(*_span(ends, row))].any():
+                finding = Finding.of_row(Health.MODEL_NAN)._replace(row=row, owned_rows=len(ends))
+                self.board.put(self._buffer, site, finding)
+        return True
+
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
         verified, last = self._verified_peaks, self._last_peaks
-        self._verified_peaks, self._last_peaks = [], []
+        model = self._model_peaks if verified or last else []
+        self._verified_peaks, self._last_peaks, self._model_peaks = [], [], []
         counts = None if sampled.counts is None else sampled.counts.tolist()
-        logits_healthy = math.isfinite(sum(verified) + sum(last))
+        logits_healthy = math.isfinite(sum(verified) + sum(last) + sum(model))
         found = False
         for row, values in enumerate(ids.tolist()):
             if counts is not None:
@@ -160,6 +176,9 @@ class TorchKernels:
                 places = sampled.places[row, : len(live)].tolist()
                 states = [health_of(verified[place]) for place in places]
             states += [health_of(last[row]) if row < len(last) else Health.UNSEEN] * len(live)
+            for column, peak in enumerate(model[start + (row if last else 0) :][: len(live)]):
+                if health_of(peak) >= Health.INFINITE:
+                    states[column] = Health(health_of(peak) + FROM_THE_MODEL)
             bad = [
                 column
                 for column, value in enumerate(live)

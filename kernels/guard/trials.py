@@ -57,6 +57,10 @@ def trials(max_sampled_width: int = 1) -> Iterator[Trial]:
             logits[0, 0], logits[1, -1] = -math.inf, math.nan
             tensors = (logits, _ints([[1], [1]]), _ints([1, 2]))
             yield Trial(f"scan_logits, {_name(dtype)}, {shape}", tensors, _scan_logits)
+        states = torch.zeros(5, 3, dtype=dtype, device="cpu")
+        states[-1, -1] = -math.inf
+        tensors = (states, _ints([2, 5]))
+        yield Trial(f"check_hidden_states, {_name(dtype)}", tensors, _check_hidden_states)
 
 
 def run_eagerly(launch: Callable[[], None], begin: Callable[[], None]) -> None:
@@ -125,6 +129,10 @@ def _scan_logits(kernels: GuardKernels, logits: Tensor, ids: Tensor, logit_ends:
     kernels.scan_logits(logits, last=False, repair=True)
     kernels.check_sampled(_SITE, ids, _BOUND, Sampled(logit_ends=logit_ends))
     return logits.view(torch.uint8)[:, -1]  # a byte of the NaN, if that is still there
+
+
+def _check_hidden_states(kernels: GuardKernels, states: Tensor, ends: Tensor) -> None:
+    kernels.check_hidden_states(_SITE, states, ends)
 
 
 def _ints(values: list[int] | list[list[int]], dtype: torch.dtype = torch.int32) -> Tensor:

@@ -12,6 +12,11 @@ from tokensan.kernels.guard.interface import BLOCK, Pass, Rows, Sampled, lookup_
 LOGITS_BLOCK = 2048
 # Sampled rows up to this wide share one compiled kernel, however the draft length varies.
 SAMPLED_BLOCK = 32
+HIDDEN_TILE = 16, 256  # tokens, values
+_TOKENS_A_PART = 256
+# The logits that are scanned: the rows that verify drafts, each request's last row, and all rows
+# as the model gave them.
+_VERIFIED, _LAST, _MODEL = range(3)
 
 
 class TritonKernels:
@@ -25,18 +30,17 @@ class TritonKernels:
             self._control_word = torch.zeros(1, dtype=torch.int64, device=device)
             self._control = self._control_word.view(torch.int16)
             self._layout = torch.zeros(board.rows, dtype=torch.int64, device=device)
-            # Indexed by `last`: the rows that verify drafts, and each request's last row.
-            self._health = [self._new_health(rows) for rows in (board.rows * 8, board.rows)]
+            self._health = [self._new_health(board.rows * each) for each in (8, 1, 8)]
             self._no_ints = torch.zeros(1, dtype=torch.int32, device=device), -1
             self._no_flags = torch.zeros(1, dtype=torch.bool, device=device), -1
         self._outgrown: list[Tensor] = []
-        self._scanned = [0, 0]
+        self._scanned = [0, 0, 0]
         self._place = functools.cache(board.place)
         self.mode = (Repair.NONE, False, 0)  # repair, watched, buffer
 
     def begin(self, repair: Repair, buffer: int, watched: bool = False) -> None:
         self.mode = (repair, watched, buffer)
-        self._scanned = [0, 0]
+        self._scanned = [0, 0, 0]
         # A fill is ordered on the stream like any launch; a copy from the host could be overtaken.
         self._control_word.fill_(programs.control_word(repair, watched, buffer))
 
@@ -86,33 +90,40 @@ class TritonKernels:
     def scan_logits(
         self, logits: Tensor, *, last: bool, first_row: int = 0, repair: bool = False
     ) -> None:
-        (rows, width), strides = logits.shape, logits.stride()
-        health = self._health[last]
-        if first_row + rows > health.shape[0]:
-            self._outgrown.append(health)
-            health = self._health[last] = torch.cat([health, self._new_health(first_row + rows)])
-        if rows:
-            aligned = programs.is_aligned(logits.data_ptr(), strides[0], strides[1], width)
-            scan = programs.scan_aligned_logits if aligned else programs.scan_logits
-            scan[(rows, programs.PARTS)](logits, *strides, width, health, first_row, LOGITS_BLOCK)
-            if repair:
-                programs.repair_logits[(rows,)](
-                    logits, *strides, width, health, first_row, self._control, LOGITS_BLOCK
-                )
-        self._scanned[last] = first_row + rows
+        kind = _LAST if last else _VERIFIED
+        self._scan(logits, kind, first_row)
+        if repair and len(logits):
+            programs.repair_logits[(len(logits),)](
+                logits, *logits.stride(), logits.shape[1], self._health[kind], first_row,
+                self._control, LOGITS_BLOCK,
+            )  # fmt: skip
+
+    def scan_model_logits(self, logits: Tensor, *, first_row: int = 0) -> None:
+        self._scan(logits, _MODEL, first_row)
+
+    def check_hidden_states(self, site: int, states: Tensor, ends: Tensor) -> bool:
+        if self._fits(len(ends)) and states.numel():
+            parts = min(-(-len(states) // _TOKENS_A_PART), programs.PARTS)
+            programs.check_hidden_states[(len(ends), parts)](
+                states, *states.stride(), *states.shape, *self._ints(ends), self._control,
+                *self._place(site), *HIDDEN_TILE,
+            )  # fmt: skip
+        return False
 
     def check_sampled(self, site: int, ids: Tensor, bound: int, sampled: Sampled) -> bool:
         counts, rejected, discarded, logit_ends, lengths, places, source = sampled
         (count, width), ints = ids.shape, self._ints
+        health, (verified, last, model) = self._health, self._scanned
         if self._fits(count) and width:
             programs.check_sampled[(count,)](
                 ids, *ids.stride(), width, bound, *ints(counts), *ints(rejected),
                 *(self._no_flags if discarded is None else (discarded, discarded.stride(0))),
                 *ints(logit_ends), *ints(lengths), *ints(places), ids if source is None else source,
-                self._health[0], self._scanned[0], self._health[1], self._scanned[1],
+                health[_VERIFIED], verified, health[_LAST], last,
+                health[_MODEL], model if verified or last else 0,
                 self._control, *self._place(site), sampled_block(width),
             )  # fmt: skip
-        self._scanned = [0, 0]
+        self._scanned = [0, 0, 0]
         return False
 
     def read_layout(self) -> tuple[Tensor, Pass]:
@@ -126,9 +137,22 @@ class TritonKernels:
         self._layout[:rows] = ends[:rows]
         self._control_word.fill_(programs.control_word(*self.mode, rows, role))
 
-    def read_health(self, *, last: bool) -> list[int]:
-        """Return the `Health` of each logits row that awaits `check_sampled`. This syncs."""
-        return self._health[last][: self._scanned[last]].amax(dim=1).tolist()
+    def read_health(self) -> list[list[int]]:
+        """Return the `Health` of the rows that await `check_sampled`, by scan. This syncs."""
+        scans = zip(self._health, self._scanned, strict=True)
+        return [health[:rows].amax(dim=1).tolist() for health, rows in scans]
+
+    def _scan(self, logits: Tensor, kind: int, first_row: int) -> None:
+        (rows, width), strides = logits.shape, logits.stride()
+        health = self._health[kind]
+        if first_row + rows > health.shape[0]:
+            self._outgrown.append(health)
+            health = self._health[kind] = torch.cat([health, self._new_health(first_row + rows)])
+        if rows:
+            aligned = programs.is_aligned(logits.data_ptr(), strides[0], strides[1], width)
+            scan = programs.scan_aligned_logits if aligned else programs.scan_logits
+            scan[(rows, programs.PARTS)](logits, *strides, width, health, first_row, LOGITS_BLOCK)
+        self._scanned[kind] = first_row + rows
 
     def _ints(self, values: Tensor | None) -> tuple[Tensor, int]:
         """Return counts or offsets as the kernels take them: an int32 pointer and a step."""

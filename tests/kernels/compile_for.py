@@ -55,6 +55,8 @@ def launch_guard(kernels, batch, width, offset):
         logits = torch.empty(batch, V, dtype=dtype)
         for view in (logits, logits[:, :50257], logits[:, 1:17], logits[:, ::2], logits[:, :1]):
             kernels.scan_logits(view, last=True, first_row=offset, repair=True)
+            kernels.scan_model_logits(view, first_row=offset)
+            kernels.check_hidden_states(batch, view, each)
     kernels.check_sampled(batch, each[:, None], V, Sampled(logit_ends=each.long()))
     kernels.check_sampled(batch, rows, V, Sampled())
     kernels.check_sampled(batch, rows, V, Sampled(each, each, each > 0, each, each))

@@ -212,6 +212,49 @@ def test_only_broken_logits_are_zeroed_and_they_still_count(repair):
     assert healthy == list(rows[1]) and [each.row for each in findings[SITE]] == [0, 2]
 
 
+@pytest.mark.parametrize("has_last_rows", [False, True])
+def test_a_nan_that_sampling_hid_is_found_in_the_models_logits(has_last_rows):
+    """Each request has a draft. The third's NaN lies past its rejection."""
+    raw = [Health.HEALTHY, Health.NAN, Health.INFINITE, Health.HEALTHY, Health.HEALTHY, Health.NAN]
+
+    def logits(states):
+        return tensor([LOGITS[each] for each in states], torch.float32)
+
+    def check(kernels):
+        kernels.scan_model_logits(logits(raw[:2]))
+        kernels.scan_model_logits(logits(raw[2:]), first_row=2)
+        rows = 1 if has_last_rows else 2
+        kernels.scan_logits(logits([Health.HEALTHY] * 3 * rows), last=False)
+        if has_last_rows:
+            kernels.scan_logits(logits([Health.ALL_MASKED, *[Health.HEALTHY] * 2]), last=True)
+        ids = tensor([[1, 2], [3, 4], [5, -1]])
+        kernels.check_sampled(SITE, ids, V, Sampled(logit_ends=ends_of([rows] * 3)))
+        return ids.tolist()
+
+    ids, findings = on_both(Repair.REPLACE, check)
+    assert ids == [[1, -1], [0, -1], [5, -1]]
+    assert [each.health for each in findings[SITE]] == [Health.MODEL_NAN, Health.MODEL_INFINITE]
+
+
+@settings(max_examples=15)
+@given(st.data(), st.sampled_from([torch.float32, torch.float16]), strides)
+def test_hidden_states_that_are_not_finite_are_found_by_request(data, dtype, stride):
+    lengths = data.draw(st.lists(st.sampled_from([1, 17, 300]), min_size=1, max_size=3))
+    states = tensor([[65000.0] * 260] * (sum(lengths) + 1), dtype, stride)
+    states[-1] = math.nan  # padding
+    tokens = data.draw(st.lists(st.integers(0, sum(lengths) - 1), max_size=2))
+    for each in tokens:
+        value = data.draw(st.sampled_from([math.nan, math.inf, -math.inf]))
+        states[each, data.draw(st.sampled_from([0, 259]))] = value
+
+    def check(kernels):
+        kernels.check_hidden_states(SITE, states, ends_of(lengths))
+
+    _, findings = on_both(Repair.REPLACE, check)
+    owners = [row for row, length in enumerate(lengths) for _ in range(length)]
+    assert [each.row for each in findings.get(SITE, [])] == sorted({owners[n] for n in tokens})
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_one_logit_in_the_last_partial_block_decides_a_row(dtype):
     logits = torch.full((3, LOGITS_BLOCK * 33 + 5), -math.inf, dtype=dtype, device=DEVICE)
