@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         coverage,
         detach,
     )
-    from tokensan.probes.errors import InvalidTokenError, contained
+    from tokensan.probes.errors import InvalidTokenError, contained, dispensable
     from tokensan.probes.guard.audit import Stage
     from tokensan.probes.guard.ledger import STOP_REASON_PREFIX, Ledger
     from tokensan.probes.guard.reporter import add_listener, remove_listener
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         blamed_parameters,
     )
     from tokensan.probes.guard.step import Step, current_step
+    from tokensan.probes.health import announce_health
     from tokensan.probes.in_process import activate
     from tokensan.probes.injector import inject
     from tokensan.probes.nan.examiner import Attend, Evidence, Examiner
@@ -82,6 +83,7 @@ __all__ = [
     "activate",
     "add_listener",
     "announce",
+    "announce_health",
     "attach",
     "blamed_parameters",
     "check_ids",
@@ -91,6 +93,7 @@ __all__ = [
     "current_policy",
     "current_step",
     "detach",
+    "dispensable",
     "find_nan_origin",
     "guard_layer",
     "guard_lookup",
@@ -116,7 +119,8 @@ _HOMES = {
         "coverage",
         "detach",
     ),
-    "probes.errors": ("InvalidTokenError", "contained"),
+    "probes.errors": ("InvalidTokenError", "contained", "dispensable"),
+    "probes.health": ("announce_health",),
     "probes.guard.audit": ("Stage",),
     "probes.guard.ledger": ("STOP_REASON_PREFIX", "Ledger"),
     "probes.scheduler": ("Scheduler",),

@@ -14,6 +14,7 @@ from tokensan.probes.errors import contained
 from tokensan.probes.guard.session import Session
 from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.settings import settings
+from tokensan.tracer.versions import untested
 
 
 class Adapter:
@@ -73,9 +74,10 @@ class Adapter:
             )
             unguarded = [*unguarded, off]
         packages = [*(probe.module.partition(".")[0] for probe in self.probes), "torch", "triton"]
-        versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
-        versions = {name: str(version) for name, version in versions.items() if version}
-        patching.announce(self.name, found, unguarded, model=session.model, versions=versions)
+        loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
+        versions = {name: str(version) for name, version in loaded.items() if version}
+        fields = {"model": session.model, "versions": versions, "untested": untested(versions)}
+        patching.announce(self.name, found, unguarded, **fields)
         return session
 
     def _attach_to(self, module: ModuleType) -> None:

@@ -21,6 +21,7 @@ class Evidence:
     value: int
     bound: int
     logits: Cause | None = None  # what was wrong with the row it was sampled from
+    from_model: bool = False  # that was so before any sampling parameter was applied
     healthy_logits: bool = False
     parameters: Mapping[str, object] = field(default_factory=dict)  # of the request's sampling
     sampled: bool = False  # seen at the sampler's output
@@ -34,7 +35,11 @@ class Evidence:
 
 def classify(seen: Evidence) -> Cause:
     value, bound = seen.value, seen.bound
-    if seen.logits is Cause.NAN_LOGITS and extreme_parameters(seen.parameters):
+    if (
+        seen.logits is Cause.NAN_LOGITS
+        and not seen.from_model
+        and extreme_parameters(seen.parameters)
+    ):
         return Cause.PARAMETER_OVERFLOW  # a client can do this, so it must page nobody
     if seen.logits is not None:
         return seen.logits

@@ -19,22 +19,26 @@ class Stake(Enum):
     LATER_TOKEN = auto()  # a valid token precedes it in its sampled row
     DRAFT = auto()  # only the acceptance rate depends on it
     PENALTY = auto()  # it only picks a logit to penalise, and there is none to pick
+    CACHE = auto()  # a NaN that no token was sampled from, though it may lie in the KV cache
     POSITION = auto()  # an index into a position table, which no substitute makes right
-    UNOWNED = auto()  # in an engine's step, but in no row that a request is known to own
+    RESULT = auto()  # a NaN among the numbers that a request returns: no clamp makes it right
+    UNOWNED = auto()  # in an engine's step whose requests the adapter has not named
     CALL = auto()  # no adapter knows a request, so there is none to fail
     CALL_POSITION = auto()
 
 
-# A repair of these leaves the request's tokens and KV as they should be.
-HARMLESS = (Stake.DRAFT, Stake.PENALTY)
+# A repair of these leaves the request's tokens as they should be.
+HARMLESS = (Stake.DRAFT, Stake.PENALTY, Stake.CACHE)
 
 
 def action_for(policy: Policy, stake: Stake) -> Action:
     if policy is Policy.TRACE:
         return Action.OBSERVED
+    if stake is Stake.CACHE:
+        return Action.SUBSTITUTED  # by zeros
     if policy is Policy.ASSERT or stake is Stake.CALL_POSITION:
         return Action.RAISED
-    if stake is Stake.POSITION:
+    if stake in (Stake.POSITION, Stake.RESULT):
         return Action.FAILED
     if stake is Stake.PENALTY:
         return Action.SUBSTITUTED  # a clamp would penalise a token that is not in the prompt

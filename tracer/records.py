@@ -62,9 +62,12 @@ class Event(Name):
     PROMPT = "request_prompt"  # input_ids
     PENALTIES = "penalty_prompt_ids"  # input_ids, prompt_embeds
     LOGITS = "logits_row_broken"  # logits_max: "nan", "inf" or "-inf"
+    # Only ever a notice: a NaN that reached no token, in a request whose blocks were then zeroed.
+    HIDDEN_STATES = "hidden_states_broken"
     RECOVERED = "sample_recovered_tokens_return"
     SAMPLER_OUTPUT = "sampler_output"  # sampled_token_ids, vocab_size
     STEP_OUTPUT = "model_runner_output"  # sampled_token_ids, vocab_size; on the host
+    RESULT = "request_result"  # only a `site`: an embedding, a score or prompt logprobs
     NEXT_TOKEN = "prepare_next_token_ids_padded"
     ROTATION = "set_inputs_first_pass"
     DRAFT_OUTPUT = "draft_output"  # draft_token_ids, vocab_size
@@ -86,12 +89,13 @@ class Event(Name):
 
     RUN_START = "run_start"  # versions, program
     # adapter, mode ("guard" or "observe"), attached (names), missing (name to reason),
-    # unguarded (sentences), versions, model
+    # unguarded (sentences), versions, untested (engines and their versions), model
     PROBES = "probes_attached"
+    HEALTH = "server_health"  # healthy: whether /health answers 200 from now on
     POLICY_SWITCH = "policy_switch"  # previous
     PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
     REPEATS = "repeats_counted"  # site, site_severity, count: records counted and not written
-    # reason ("invalid_id", "index_error", "assert", "breaker" or "strict"), error.
+    # reason ("invalid_id", "index_error", "nan", "assert", "breaker" or "strict"), error.
     # Makes `run` exit 70, not 0.
     ENGINE_STOPPED = "engine_stopped"
     RUN_END = "run_end"  # exit_status
@@ -114,6 +118,7 @@ ABOUT_THE_RUN = frozenset(
     {
         Event.RUN_START,
         Event.PROBES,
+        Event.HEALTH,
         Event.POLICY_SWITCH,
         Event.PROBE_ERROR,
         Event.REPEATS,
@@ -165,6 +170,7 @@ class Outcome(Name):
     OBSERVED = "observed"  # went on unrepaired
     RAISED = "raised"
     PAST_END = "past_end"  # the request had already ended: the incident is only a notice
+    RECOMPUTED = "recomputed"  # it had only met another request's fault: a notice too
     ENGINE_STOPPED = "engine_stopped"
     UNKNOWN = "unknown"
 

@@ -40,7 +40,7 @@ class Settings:
     policy_file: Path | None = None
     check_indices: bool = False
     nan_origin: bool = True
-    recover: bool = False
+    recover: bool = True
 
     def variables(self) -> dict[str, str]:
         """Return the environment from which another process reads these same settings."""
@@ -146,7 +146,7 @@ OPTIONS = (
     Option("record_ids", ON_OFF, "Also record valid ids and prompts, which are users' text."),
     Option("logits", ON_OFF, "Check logits rows as well as ids. Default: on."),
     Option("nan_origin", ON_OFF, "Look for the layer in which a NaN was born. Default: on."),
-    Option("recover", ON_OFF, "Compute a request that met a NaN once more before failing it."),
+    Option("recover", ON_OFF, "Compute a request that met a NaN once more. Default: on."),
     Option("check_indices", ON_OFF, "On a GPU, check every gather, scatter and index. It is slow."),
     Option("strict", ON_OFF, "Stop the command if a probe is missing or fails."),
     Option(

@@ -26,13 +26,16 @@ def doctor(check: bool, self_test: bool) -> None:
         config = read_settings(os.environ)
     except SettingsError as error:
         raise click.ClickException(str(error)) from None
-    problems = 0
+    problems, untested = 0, []
     for title, lines in examination.examine(config):
         click.secho(title, bold=True)
         for line in lines:
             problems += line.is_problem
+            untested += [line.untested] if line.untested else []
             click.secho(f"  {line.name:<26} {line.text}", fg="red" if line.is_problem else None)
     _conclude(problems)
+    for engine in untested:
+        click.secho(f"tokensan has not been tested with {engine}, whatever attaches", fg="yellow")
     if check and problems:
         raise SystemExit(1)
 

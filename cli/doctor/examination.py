@@ -20,6 +20,7 @@ from tokensan.probes.attaching import patching
 from tokensan.probes.attaching.patching import Probe
 from tokensan.probes.attaching.targets import TARGETS
 from tokensan.tracer.settings import Settings, settings
+from tokensan.tracer.versions import TESTED, untested
 
 if TYPE_CHECKING:
     from tokensan.probes import Adapter
@@ -32,6 +33,7 @@ class Line(NamedTuple):
     name: str
     text: str
     is_problem: bool = False
+    untested: str = ""  # an engine and its version
 
 
 Section = tuple[str, list[Line]]
@@ -63,9 +65,14 @@ def examine(config: Settings) -> Iterator[Section]:
 def _versions() -> Iterator[Line]:
     for package in _PACKAGES:
         try:
-            yield Line(package, importlib.metadata.version(package))
+            version = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
-            yield Line(package, "not installed")
+            version = None
+        if version and (engines := untested({package: version})):
+            text = f"{version}: untested; tokensan is tested with {', '.join(TESTED[package])}"
+            yield Line(package, text, untested=engines[0])
+        else:
+            yield Line(package, version or "not installed")
 
 
 def _trace_folder(config: Settings) -> Line:

@@ -59,8 +59,8 @@ def trials(max_sampled_width: int = 1) -> Iterator[Trial]:
             yield Trial(f"scan_logits, {_name(dtype)}, {shape}", tensors, _scan_logits)
         states = torch.zeros(5, 3, dtype=dtype, device="cpu")
         states[-1, -1] = -math.inf
-        tensors = (states, _ints([2, 5]))
-        yield Trial(f"check_hidden_states, {_name(dtype)}", tensors, _check_hidden_states)
+        name = f"check_hidden_states, {_name(dtype)}"
+        yield Trial(name, (states, _ints([2, 5])), _check_hidden_states)
 
 
 def run_eagerly(launch: Callable[[], None], begin: Callable[[], None]) -> None:

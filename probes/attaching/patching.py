@@ -66,6 +66,7 @@ class Probe:
     # Instead of hooks, where torch.compile traces: takes the function, and returns its stand-in.
     wrap: Callable[[Function], Function] | None = None
     needs: tuple[str, ...] = ()  # further names in the module that the hooks rely on
+    if_present: bool = False  # versions that lack the function lack its feature, and need no probe
 
 
 @dataclass(eq=False)
@@ -94,6 +95,8 @@ def attach(probes: Iterable[Probe], module: ModuleType) -> None:
         owner = _resolve(module, owner_path)
         member = inspect.getattr_static(owner, name, None)
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if member is None and probe.if_present:
+            continue
         if not inspect.isfunction(function):
             _misfits[probe] = f"{probe.module} has no function {probe.path}"
         elif lacking := set(probe.arguments) - inspect.signature(function).parameters.keys():
@@ -257,7 +260,9 @@ def coverage(probes: Sequence[Probe]) -> Coverage:
     missing: dict[str, str] = {}
     for probe in probes:
         # An optional site counts as missing once its module is there and has another shape.
-        if probe.name not in attached and (probe in _misfits or not probe.optional):
+        if probe.name not in attached and (
+            probe in _misfits or not (probe.optional or probe.if_present)
+        ):
             reason = _misfits.get(probe, f"{probe.module} is not imported")
             if probe.name not in missing or probe in _misfits:
                 missing[probe.name] = reason

@@ -22,6 +22,7 @@ _BAD_INDEX = re.compile(
     r"|indices should be in range|out of DATA bounds",
     re.IGNORECASE,
 )
+_RAISED_ON_NAN = "NaNs detected in logits"  # under VLLM_RAISE_ON_LOGIT_NANS
 _IN_PYTORCHS_WORDS = re.compile(
     r"device-side assert|illegal memory access|index out of range in self|index out of bounds"
     r"|Class values must|probability tensor contains"
@@ -39,7 +40,9 @@ class CrashLog:
         if isinstance(error, DeliberateStop) or _is_recent(self._last_crash, step):
             return  # the steps that were queued behind a crash fail too
         kind, wording = type(error).__name__, _BAD_INDEX.search(str(error))
-        if _is_recent(self.last_unrepaired, step):
+        if _RAISED_ON_NAN in str(error):
+            reason = "nan"
+        elif _is_recent(self.last_unrepaired, step):
             reason = "invalid_id"
         elif wording or isinstance(error, IndexError):
             reason = "index_error"

@@ -35,6 +35,8 @@ class Context:
     constraints: tuple[str, ...] = ()
     prompt_key: int = 0
     parameters: Mapping[str, object] = field(default_factory=dict)
+    from_model: bool = False  # the row was broken before any sampling parameter was applied
+    is_internal: bool = False
     logits_width: int = 0
     vocab_size: int = 0
 
@@ -65,6 +67,8 @@ def decide(finding: Finding, site: Site, policy: Policy, context: Context) -> Ve
         blames=", ".join(_blamed(cause, position, context)) if context.request_id else "",
         prompt_key=context.prompt_key,
         had_drafts=drafts > 0,
+        saw_nan=cause is Cause.NAN_LOGITS,
+        is_internal=context.is_internal,
     )
 
 
@@ -85,6 +89,10 @@ def _stake(finding: Finding, site: Site, drafts: int, context: Context) -> Stake
     is_token = site.index is Index.TOKEN
     if context.is_call:
         return Stake.CALL if is_token else Stake.CALL_POSITION
+    if site.role is Role.HIDDEN:
+        return Stake.CACHE
+    if site.role is Role.RESULT:
+        return Stake.RESULT
     if site.drafter or site.role is Role.DRAFT:
         return Stake.DRAFT
     if context.request_id is None:
@@ -120,6 +128,7 @@ def _cause(finding: Finding, site: Site, context: Context) -> Cause:
             value=finding.value,
             bound=finding.bound,
             logits=BROKEN_LOGITS.get(finding.health),
+            from_model=context.from_model,
             healthy_logits=finding.health == Health.HEALTHY,
             parameters=context.parameters,
             sampled=is_sampled,

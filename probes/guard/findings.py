@@ -9,6 +9,7 @@ import torch
 from tokensan.kernels.guard.board import Finding
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.device import Device
+from tokensan.probes.guard.owners import Owner, find_owners
 from tokensan.probes.guard.reporter import Reporter
 from tokensan.probes.guard.site_numbers import SiteNumbers
 from tokensan.probes.guard.sites import Role, Site, Verdict
@@ -86,17 +87,10 @@ class Findings:
         own_fields: dict[str, Any],
     ) -> None:
         with self.lock:
-            verdict = self.reporter.report(step, site, finding, request_id, own_fields)
-            if verdict is None:
-                return
-            if step.is_call:
-                step.verdicts = step.verdicts or [verdict]  # the first is raised, if any is
-                return
-            if not step.verdicts:
-                self.waiting.append(step)
-            step.verdicts.append(verdict)
-            if verdict.action is Action.OBSERVED:
-                self._crashes.last_unrepaired = self.last_number
+            owners = None if request_id else find_owners(step, site, finding, self.reporter.find)
+            for owner, theirs, fields in owners or [Owner(request_id, finding, {})]:
+                if verdict := self.reporter.report(step, site, theirs, owner, own_fields | fields):
+                    self._keep(step, verdict)
 
     def take_up_to(self, step: StepState) -> list[Verdict]:
         """Return the waiting verdicts of `step` and of the steps before it."""
@@ -117,6 +111,16 @@ class Findings:
         in_flight = [step for step in self._in_order() if not step.is_collected]
         names = [*scheduled, *(name for step in in_flight for name in step.batch.request_ids)]
         self._crashes.record(error, self.last_number, map(self.reporter.client_id, names))
+
+    def _keep(self, step: StepState, verdict: Verdict) -> None:
+        if step.is_call:
+            step.verdicts = step.verdicts or [verdict]  # the first is raised, if any is
+            return
+        if not step.verdicts:
+            self.waiting.append(step)
+        step.verdicts.append(verdict)
+        if verdict.action is Action.OBSERVED:
+            self._crashes.last_unrepaired = self.last_number
 
     def _in_order(self) -> list[StepState]:
         return sorted(filter(None, self.steps), key=_serial)

@@ -5,7 +5,7 @@ wait until after, since the request may end before the bad id and so never have 
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,12 @@ from cachetools import LRUCache
 from tokensan.probes.breaker import Breaker, Progress
 from tokensan.probes.errors import InvalidTokenError, contained
 from tokensan.probes.guard.crashes import CrashLog
+from tokensan.probes.guard.ranks.agreement import as_disagreement, joined
 from tokensan.probes.guard.ranks.other_ranks import OtherRanks
 from tokensan.probes.guard.sites import Stamp, Verdict
 from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.policies import HARMLESS, Stake
-from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
+from tokensan.tracer.records import Action, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
 from tokensan.tracer.text import shortened
 from tokensan.tracer.write.flood import Allowance
@@ -31,6 +32,7 @@ EXAMINATION_BURST, EXAMINATIONS_PER_SECOND = 12, 0.5  # each one holds up the ot
 
 _WORST_LAST = [
     Outcome.PAST_END,
+    Outcome.RECOMPUTED,
     Outcome.CONTINUED,
     Outcome.OBSERVED,
     Outcome.RECOVERED,
@@ -38,6 +40,7 @@ _WORST_LAST = [
     Outcome.REQUEST_FAILED,
     Outcome.RAISED,
 ]
+_NOTICES = (Outcome.PAST_END, Outcome.RECOMPUTED)
 _OUTCOMES = {
     Action.OBSERVED: Outcome.OBSERVED,
     Action.CLAMPED: Outcome.CLAMPED,
@@ -54,6 +57,7 @@ class _Case:
     outcome: Outcome
     tainted: bool = False
     had_nan: bool = False
+    is_examined: bool = False
     is_counted: bool = False  # by the breaker
     must_fail: bool = False  # and `Scheduler.fail` has not succeeded yet
     retried_after: int | None = None  # the last step of its first try, while the second is open
@@ -76,6 +80,7 @@ class Ledger:
         self._closed: LRUCache[tuple[str | None, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
         self._waiting: list[Verdict] = []
         self._retried: LRUCache[tuple[str, int], bool] = LRUCache(_REMEMBERED_REQUESTS)
+        self._recomputed: LRUCache[str, int] = LRUCache(_REMEMBERED_REQUESTS)  # up to which step
         self._examinations = Allowance(EXAMINATION_BURST, EXAMINATIONS_PER_SECOND)
         self._breaker = Breaker(settings().breaker)
         self._crashes = CrashLog()
@@ -104,10 +109,22 @@ class Ledger:
             if verdict.stake in HARMLESS or verdict.request_id is None:
                 gathered.append(verdict)
             elif verdict.step == stamp.number or _is_running(scheduler, verdict.request_id):
-                gathered.append(_as_disagreement(verdict))
+                gathered.append(as_disagreement(verdict))
             elif verdict.action is not Action.OBSERVED and not self._is_closed(verdict):
                 self._note(verdict.request_id, verdict, Outcome.CLAMPED)  # too late to fail it
         return gathered
+
+    @staticmethod
+    def join(stages: Iterable[Sequence[list[Verdict]]]) -> list[Verdict]:
+        """Return a step's verdicts, given those of each rank of each pipeline stage."""
+        return [verdict for ranks in stages for verdict in joined(ranks)]
+
+    def note_recomputed(self, request_id: str, last_step: int) -> None:
+        """Note that the scheduler discards a request's steps up to `last_step`, and runs it again.
+
+        It is for a request that did nothing wrong, such as one that shares another's blocks.
+        """
+        self._recomputed[request_id] = last_step
 
     def tainted(self) -> list[str]:
         """Return the running requests whose new blocks must stay out of the prefix cache."""
@@ -127,9 +144,12 @@ class Ledger:
                 self._note_past_end(request_id, verdict)
             elif self._is_of_a_discarded_step(request_id, verdict):
                 continue
+            elif self._is_set_aside(request_id, verdict):
+                if verdict.stake is not Stake.CACHE:
+                    self._note(request_id, verdict, Outcome.RECOMPUTED)
             elif verdict.stake is Stake.LATER_TOKEN or verdict.stake in HARMLESS:
                 self._waiting.append(verdict)
-                if verdict.taints_cache and verdict.action is not Action.OBSERVED:
+                if verdict.needs_quarantine:
                     _ask(scheduler, "evict", request_id)
             else:
                 self._act(verdict, request_id, scheduler)
@@ -174,9 +194,16 @@ class Ledger:
         outcome = _OUTCOMES[verdict.action]
         if verdict.stake is Stake.DRAFT and outcome is Outcome.CLAMPED:
             outcome = Outcome.CONTINUED
-        if verdict.cause is Cause.NAN_LOGITS and self._meet_nan(verdict, request_id, scheduler):
+        if verdict.stake is Stake.CACHE:
+            outcome = Outcome.PAST_END
+        elif verdict.saw_nan and self._meet_nan(verdict, request_id, scheduler):
             return
         case = self._note(request_id, verdict, outcome)
+        case.had_nan |= verdict.saw_nan
+        if verdict.stake is Stake.CACHE:
+            case.tainted |= verdict.needs_quarantine
+            _quarantine(request_id, case, scheduler)
+            return
         if verdict.action is Action.RAISED or case.outcome is Outcome.RAISED:
             self._close(request_id)
             raise _stop(case.verdict)
@@ -187,7 +214,7 @@ class Ledger:
         if verdict.action is Action.FAILED:
             case.must_fail, case.retried_after = True, None
             self._fail(request_id, case, scheduler)
-        if verdict.cause is Cause.NAN_LOGITS and not case.is_counted:
+        if verdict.saw_nan and not (case.is_counted or verdict.is_internal):
             case.is_counted = True
             self._breaker.count(verdict)
 
@@ -195,10 +222,10 @@ class Ledger:
         """Start the search for the origin. Return whether the request is being computed again."""
         case = self._note(request_id, verdict, Outcome.PAST_END)
         key, awaits_origin = (shortened(request_id), verdict.id_reuse), False
-        is_due = not case.had_nan and settings().nan_origin
+        is_due = settings().nan_origin and not (case.is_examined or verdict.is_internal)
         if is_due and self._may_examine(scheduler):
             awaits_origin = _offer(scheduler, "examine", request_id, verdict)
-        case.had_nan = True
+        case.had_nan = case.is_examined = True
         if verdict.action is Action.RAISED:
             wants_retry = awaits_origin  # only so that the engine lives for another step
         else:
@@ -217,7 +244,7 @@ class Ledger:
             self._note(request_id, verdict, Outcome.RAISED)
         else:
             self._note(request_id, verdict, Outcome.RECOVERED)
-            if not self._is_copy:
+            if not (self._is_copy or verdict.is_internal):
                 emit(Event.RETRY, **verdict.identity())
         return True
 
@@ -229,6 +256,10 @@ class Ledger:
     def _is_of_a_discarded_step(self, request_id: str, verdict: Verdict) -> bool:
         case = self.cases.get(request_id)
         return case is not None and (verdict.step or 0) <= (case.retried_after or -1)
+
+    def _is_set_aside(self, request_id: str, verdict: Verdict) -> bool:
+        is_discarded = (verdict.step or 0) <= self._recomputed.get(request_id, -1)
+        return is_discarded and verdict.stake not in (Stake.DRAFT, Stake.PENALTY)
 
     def _end(self, request_id: str, case: _Case, has_recovered: bool) -> None:
         if case.outcome is Outcome.RECOVERED and not has_recovered:
@@ -254,7 +285,8 @@ class Ledger:
 
     def _note(self, request_id: str, verdict: Verdict, outcome: Outcome) -> _Case:
         case = self.cases.setdefault(request_id, _Case(verdict, outcome))
-        if _WORST_LAST.index(outcome) > _WORST_LAST.index(case.outcome):
+        is_worse = _WORST_LAST.index(outcome) > _WORST_LAST.index(case.outcome)
+        if is_worse or case.verdict.stake is Stake.CACHE:
             case.verdict, case.outcome = verdict, outcome
         return case
 
@@ -264,14 +296,19 @@ class Ledger:
     def _close(self, request_id: str) -> None:
         case = self.cases.pop(request_id)
         verdict = case.verdict
+        if verdict.stake is Stake.CACHE:
+            if not (self._is_copy or verdict.is_internal):
+                identity = verdict.identity()
+                emit(Event.HIDDEN_STATES, Severity.NOTICE, action=verdict.action, **identity)
+            return
         self._closed[shortened(request_id), verdict.id_reuse] = True
         if self._on_close is not None and case.outcome is not Outcome.RECOVERED:
             self._on_close(request_id)
-        if self._is_copy:
+        if self._is_copy or verdict.is_internal:
             return
         emit(
             Event.OUTCOME,
-            Severity.NOTICE if case.outcome is Outcome.PAST_END else Severity.FAULT,
+            Severity.NOTICE if case.outcome in _NOTICES else Severity.FAULT,
             position=None if (verdict.position or 0) < 0 else verdict.position,
             value=verdict.value,
             bound=verdict.bound,
@@ -307,12 +344,6 @@ def _offer(scheduler: Scheduler, method: str, *arguments: Any) -> Any:
 
 def _is_running(scheduler: Scheduler, request_id: str) -> bool:
     return bool(_ask(scheduler, "is_running", request_id, default=True))
-
-
-def _as_disagreement(verdict: Verdict) -> Verdict:
-    """Turn one rank's repair into a failure: the ranks now hold different ids for the request."""
-    action = Action.FAILED if verdict.action is Action.DROPPED else verdict.action
-    return verdict._replace(action=action, stake=Stake.ONLY_TOKEN, column=0, taints_cache=True)
 
 
 def error_for(verdict: Verdict) -> InvalidTokenError:

@@ -12,7 +12,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from tokensan.kernels.guard.board import STALE, Finding, window_start
+from tokensan.kernels.guard.board import FROM_THE_MODEL, STALE, Finding, Health, window_start
 from tokensan.probes.errors import dispensable
 from tokensan.probes.guard.decision import BROKEN_LOGITS, Context, decide
 from tokensan.probes.guard.hop_records import hop_records
@@ -92,8 +92,11 @@ class Reporter:
             return None
         context = Context(step.number, step.is_call, request_id, logits_width=step.logits_width)
         context.vocab_size, context.supplied_as = self._vocab_size, own_fields.get("supplied_as")
+        if finding.health >= Health.MODEL_INFINITE:
+            finding = finding._replace(health=finding.health - FROM_THE_MODEL)
+            context.from_model = True
         with dispensable("the batch of a step"):
-            _read_batch(step, finding, context)
+            _read_batch(step, site, finding, context)
         if request_id is None and not step.is_call:
             if context.is_discarded and site.role in (Role.SAMPLED, Role.DRAFT):
                 return None
@@ -103,6 +106,10 @@ class Reporter:
                 return None
         description = self._read_request(finding, context)
         verdict = decide(finding, site, step.policy, context)
+        if verdict.is_internal or site.role is Role.HIDDEN:
+            # The ledger records the latter, once it knows that no token came to depend on it.
+            chain = self._chains.get(shortened(verdict.request_id or ""))
+            return verdict._replace(id_reuse=chain.id_reuse if chain else 0)
         with dispensable("the record of a finding"):
             return self._record(verdict, step, site, finding, description, own_fields)
         return verdict
@@ -125,29 +132,32 @@ class Reporter:
                 tokenizer_size=tokenizer_size,
             )
 
-    def client_id(self, request_id: str) -> str:
+    def find(self, request_id: str) -> Request | None:
         with dispensable("the look-up of a request"):
-            if request := self._find_request(request_id):
-                return request.client_id
-        return request_id
+            return self._find_request(request_id)
+        return None
+
+    def client_id(self, request_id: str) -> str:
+        request = self.find(request_id)
+        return request.client_id if request else request_id
 
     def _read_request(self, finding: Finding, context: Context) -> dict[str, Any] | None:
         """Add what the engine knows of the request to `context`, and return its description."""
-        context.client_id, request = context.request_id and shortened(str(context.request_id)), None
-        with dispensable("the look-up of a request"):
-            if context.request_id is not None:
-                request = self._find_request(context.request_id)
+        context.client_id = context.request_id and shortened(str(context.request_id))
+        request = None if context.request_id is None else self.find(context.request_id)
         if not request:
             return None
         description: dict[str, Any] = {}
         with dispensable("the prompt of a request"):
             context.client_id = shortened(str(request.client_id))
-            context.multimodal = bool(request.multimodal)
+            context.multimodal, context.is_internal = bool(request.multimodal), request.is_internal
             context.prompt_length = description["prompt_length"] = int(request.prompt_length)
             prompt = description["prompt_token_ids"] = (
                 () if request.prompt is None else request.prompt
             )
             context.in_prompt = finding.value in prompt
+            if context.in_prompt and request.without_markers is not None:
+                context.multimodal &= finding.value not in request.without_markers()
             context.prompt_key = hash(tuple(map(int, prompt)))
         with dispensable("the description of a request"):
             description = {**request.details(), **description}
@@ -208,7 +218,10 @@ class Reporter:
             with _id_uses_lock:
                 id_reuse = _id_uses[request_id] = _id_uses.get(request_id, -1) + 1
             chain = self._chains[request_id] = _Chain(verdict.cause, verdict.origin, id_reuse)
-        elif chain.cause is Cause.UNKNOWN or not _follows_soon(step, chain):
+        elif not _follows_soon(step, chain) or (
+            # A -1 that follows a bad draft is the guard's own substitute, and no leak.
+            chain.cause is Cause.UNKNOWN and not (verdict.is_of_a_draft and verdict.value == -1)
+        ):
             chain.cause = verdict.cause
         return chain
 
@@ -249,9 +262,9 @@ class Reporter:
                     listener(dict(record))
 
 
-def _read_batch(step: StepState, finding: Finding, context: Context) -> None:
+def _read_batch(step: StepState, site: Site, finding: Finding, context: Context) -> None:
     if context.request_id is None and not step.is_call:
-        request_ids = list(step.batch.request_ids)
+        request_ids = list(step.own_rows.get(site[:2], step.batch.request_ids))
         if finding.row < min(finding.owned_rows, len(request_ids)):
             context.request_id = request_ids[finding.row]
         elif len(request_ids) == 1 and not finding.owned_rows:

@@ -21,6 +21,7 @@ from tokensan.probes.guard.step import Step
 from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action
+from tokensan.tracer.settings import settings
 from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import set_rank, warn_once
 
@@ -59,6 +60,7 @@ class Session:
         self.device = torch.empty(0, device=device).device  # `cuda` becomes `cuda:0`
         self.name, self.model = name, model
         self.can_repair = can_repair
+        self.checks_logits = settings().logits
         # Keep two spare buffers: one for the step being set up, and one for the drafter, whose
         # findings are read a step late.
         self._step_buffers = steps_in_flight + 2

@@ -1,7 +1,7 @@
 """What an adapter tells the guard (where it looks, and whose ids are there), and the answer."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ class Role(IntEnum):
     SAMPLED = 6
     NEXT_TOKEN = 7  # the token that each request goes on from
     DRAFT = 8
+    HIDDEN = 9  # no ids: the model's hidden states
+    RESULT = 10  # no ids: numbers that go to the client, such as an embedding
 
 
 class Index(Name):
@@ -61,6 +63,8 @@ class Request:
     prompt_length: int = 0
     multimodal: bool = False
     details: Callable[[], dict[str, Any]] = dict  # the fields of its `faulty_request` record
+    without_markers: Callable[[], Iterable[int]] | None = None  # the ids of a multimodal prompt
+    is_internal: bool = False  # the guard's own, of which nothing is recorded
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,18 @@ class Verdict(NamedTuple):
     blames: str = ""  # the caller's own parameters that made the fault, if they did
     prompt_key: int = 0  # equal for the retries of one call
     had_drafts: bool = False  # its step verified drafts of this request
+    saw_nan: bool = False  # the model may have made a NaN or an infinity, whatever the cause says
+    spoils_step: bool = False  # the step that verifies this draft must be computed again
+    is_internal: bool = False
+
+    @property
+    def is_of_a_draft(self) -> bool:
+        return self.stake is Stake.DRAFT
+
+    @property
+    def needs_quarantine(self) -> bool:
+        """Whether the KV that its step wrote for the request must reach no other request."""
+        return self.taints_cache and self.action is not Action.OBSERVED
 
     def identity(self) -> dict[str, Any]:
         """Return the fields that tie a record to this verdict's incident."""
@@ -117,7 +133,9 @@ class Verdict(NamedTuple):
         }
 
     def describe(self) -> str:
-        if self.value is None or 0 <= self.value < self.bound:
+        if self.stake is Stake.RESULT:
+            what = "the result is not finite"
+        elif self.value is None or 0 <= self.value < self.bound:
             what = "a token was sampled from a broken logits row"
         else:
             noun = "position" if self.cause is Cause.POSITION_OVERFLOW else "token id"

@@ -7,6 +7,7 @@ found is reported at once on the direct path, and at `Session.collect` on the de
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import os
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensan.kernels.guard.board import WINDOW, Finding, window_start
+from tokensan.kernels.guard.board import WINDOW, Finding, Health, window_start
 from tokensan.kernels.guard.interface import Pass, Rows, Sampled
 from tokensan.probes import injector
 from tokensan.probes.errors import AdapterError, dispensable
@@ -29,6 +30,7 @@ from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import settings
 
 ID_TYPES = (torch.int32, torch.int64)
+_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ONE_A_REQUEST = Rows()
 _ENDED_BY_PLACEHOLDER = Sampled()
 # Reading an enum's member takes a twentieth of a whole check's time.
@@ -140,6 +142,42 @@ class Step(StepState):
                 self, "scan_logits", logits, last=last, first_row=first_row, repair=repair
             )
 
+    def scan_model_logits(self, logits: Tensor, *, first_row: int = 0) -> None:
+        """Scan all logits rows as the model gave them, in addition to `scan_logits`.
+
+        Top-k can hide a model's NaN, and an extreme temperature would be blamed for it.
+        """
+        if settings().logits:
+            device = self.findings.on(logits.device)
+            device.launch(self, "scan_model_logits", logits, first_row=first_row)
+
+    def check_hidden_states(self, site: Site, states: Tensor, ends: Tensor) -> None:
+        """Look for NaN in a model's [tokens, width] output, in a step where some tokens have no
+        live logits row. It fails no request, but has the KV of those tokens zeroed."""
+        if settings().logits and states.dim() == 2 and states.dtype in _FLOAT_TYPES:
+            sites = self.findings.sites
+            number = sites.known.get((site, Role.HIDDEN))
+            if number is None:
+                number = sites.add(site, Role.HIDDEN, is_lookup=False)
+            device = self.findings.on(states.device)
+            if device.launch(self, "check_hidden_states", number, states, ends):
+                self.findings.read(self)
+
+    def check_result(
+        self, site: Site, request_id: str, values: Tensor, *, may_be_masked: bool = False
+    ) -> None:
+        """Check numbers on the host that are about to go to a client, such as an embedding.
+
+        With `may_be_masked`, as logprobs may, -inf is no fault.
+        """
+        if settings().logits and values.is_floating_point() and values.numel():
+            low, high = map(float, torch.aminmax(values))
+            if not high < math.inf or (low == -math.inf and not may_be_masked):
+                self.findings.read_up_to(self)
+                health = Health.MODEL_NAN if math.isnan(high) else Health.MODEL_INFINITE
+                site = site._replace(role=Role.RESULT)
+                self.findings.report(self, site, Finding.of_row(health), request_id, {})
+
     def check_sampled(
         self, site: Site, ids: Tensor, bound: int, sampled: Sampled = _ENDED_BY_PLACEHOLDER
     ) -> None:
@@ -219,6 +257,10 @@ class Step(StepState):
                 self.findings.reporter.notice_no_text(
                     self, site, request_id, max(row), tokenizer_size
                 )
+
+    def assign_rows(self, site: Site, request_ids: Sequence[str]) -> None:
+        """Name the requests in the rows of a site that sees only a part of the batch."""
+        self.own_rows[site[:2]] = request_ids
 
     def expect(self, stages: Iterable[str]) -> None:
         """Name the stages that this step has to pass, for the audit to check if it is `watched`."""

@@ -1,6 +1,7 @@
 """What is kept of a step until its findings have been read."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from tokensan.kernels.guard.board import Finding, Repair
@@ -23,6 +24,7 @@ class StepState:
         self.number = number  # None for a dummy run, and outside an engine
         self.is_call = is_call  # no request can be failed
         self.batch = _NO_BATCH
+        self.own_rows: dict[object, Sequence[str]] = {}  # of a site that sees a part of the batch
         self.logits_width = 0
         self.own_fields: dict[int, dict[str, Any]] = {}  # for a lookup's record, by site number
         self.candidates: dict[int, tuple[Site, Finding]] = {}  # bad ones, by row

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tokensan.probes.adapters.vllm.nan import kv_cache
+from tokensan.probes.adapters.vllm.kv import layouts
 
 BLOCKS, SLOTS, HEADS, SIZE = 6, 16, 3, 8
 SPEC = SimpleNamespace(block_size=SLOTS, num_kv_heads=HEADS, head_size=SIZE)
@@ -13,7 +13,7 @@ SPEC = SimpleNamespace(block_size=SLOTS, num_kv_heads=HEADS, head_size=SIZE)
 LAYOUTS = {
     "FlashAttention 0.17": lambda plain: plain.permute(3, 0, 1, 2, 4),
     "FlashInfer 0.17": lambda plain: plain.permute(0, 3, 1, 2, 4),
-    "0.35": lambda plain: plain.flatten(3).transpose(1, 2),
+    "0.36": lambda plain: plain.flatten(3).transpose(1, 2),
 }
 
 
@@ -22,16 +22,16 @@ LAYOUTS = {
 def test_blocks_are_read_in_order_and_zeroed_alone(layout, kernel_blocks):
     plain = torch.rand(BLOCKS, SLOTS, HEADS, 2, SIZE) + 1
     cache = LAYOUTS[layout](plain.view(BLOCKS * kernel_blocks, -1, HEADS, 2, SIZE))
-    entries = kv_cache.read(cache, BLOCKS, [4, 1], SPEC)
+    entries = layouts.read(cache, BLOCKS, [4, 1], SPEC)
     assert torch.equal(entries, plain[[4, 1]].flatten(3).flatten(0, 1))
-    kv_cache.zero(cache, BLOCKS, torch.tensor([4, 1]))
+    layouts.zero(cache, BLOCKS, torch.tensor([4, 1]))
     assert plain.flatten(1).any(1).tolist() == plain.flatten(1).all(1).tolist()
     assert plain.flatten(1).any(1).tolist() == [True, False, True, True, False, True]
 
 
 def test_mla_has_one_latent_for_each_position():
     cache = torch.rand(BLOCKS, SLOTS, SIZE)
-    assert torch.equal(kv_cache.read(cache, BLOCKS, [2], SPEC)[:, 0], cache[2])
+    assert torch.equal(layouts.read(cache, BLOCKS, [2], SPEC)[:, 0], cache[2])
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,6 @@ def test_mla_has_one_latent_for_each_position():
     ids=["fp8", "fp8 as bytes", "a recurrent state"],
 )
 def test_other_caches_are_zeroed_and_not_read(cache):
-    assert kv_cache.read(cache, BLOCKS, [2], SPEC) is None
-    kv_cache.zero(cache, BLOCKS, torch.tensor([2]))
+    assert layouts.read(cache, BLOCKS, [2], SPEC) is None
+    layouts.zero(cache, BLOCKS, torch.tensor([2]))
     assert cache.float().flatten(1).any(1).tolist() == [True, True, False, True, True, True]

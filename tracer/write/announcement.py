@@ -11,9 +11,11 @@ def headline(record: Record) -> str | None:
     adapter = str(record.get("adapter"))
     subject = f"{adapter} ({record['model']})" if record.get("model") else adapter
     probes = f"{len(attached)} probe{'s' * (len(attached) != 1)}"
+    untested = ", ".join(map(str, record.get("untested") or ()))
+    caveat = f"; tokensan has not been tested with {untested}" if untested else ""
     if record.get("mode") == "observe":
-        return f"warning: only observing {subject} with {probes}: nothing is repaired there"
-    return f"guarding {subject} with {probes}, policy {record.get('policy')}"
+        return f"warning: only observing {subject} with {probes}: nothing is repaired there{caveat}"
+    return f"guarding {subject} with {probes}, policy {record.get('policy')}{caveat}"
 
 
 def warnings(record: Record) -> list[str]:

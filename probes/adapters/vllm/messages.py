@@ -13,16 +13,24 @@ from tokensan.probes import Stamp, Verdict
 _STAMP = "tokensan_stamp"
 # The one field of a worker's output that is a free dictionary in every version. No request id is
 # a tuple.
-_VERDICTS = ("tokensan",)
+_ANSWERS = ("tokensan",)
 
 
 class Envelope(NamedTuple):
     """What the scheduler sends with a step."""
 
     stamp: Stamp | None = None
-    traceparents: Mapping[str, str] = {}  # of the step's new requests
+    trace_headers: Mapping[str, Mapping[str, str]] = {}  # of the step's new requests
     tokenizer_size: int = sys.maxsize  # only the scheduler has a tokenizer
-    orders: tuple[Any, ...] = ()  # about NaNs, from the `OrderBook`
+    orders: tuple[Any, ...] = ()  # from the `OrderBook`
+    route: str = ""  # a `Route`
+
+
+class Answer(NamedTuple):
+    """What one rank says of a step. After its first, a rank answers only if it has verdicts."""
+
+    stage: int  # in the pipeline
+    verdicts: list[Verdict]
 
 
 def put_envelope(scheduler_output: Any, stamp: Stamp, *rest: Any) -> None:
@@ -35,12 +43,12 @@ def read_envelope(scheduler_output: Any) -> Envelope:
     return Envelope() if fields is None else Envelope(Stamp(*fields[0]), *fields[1:])
 
 
-def put_verdicts(runner_output: Any, verdicts: list[Verdict]) -> None:
+def put_answers(runner_output: Any, answers: list[Answer]) -> None:
     counts = runner_output.num_nans_in_logits or {}
-    runner_output.num_nans_in_logits = {**counts, _VERDICTS: verdicts}
+    runner_output.num_nans_in_logits = {**counts, _ANSWERS: [*counts.get(_ANSWERS, ()), *answers]}
 
 
-def take_verdicts(runner_output: Any) -> list[Verdict] | None:
-    counts = runner_output.num_nans_in_logits
-    verdicts: list[Verdict] | None = counts.pop(_VERDICTS, None) if counts else None
-    return verdicts
+def take_answers(runner_output: Any) -> list[Answer]:
+    counts = getattr(runner_output, "num_nans_in_logits", None)
+    answers: list[Answer] = counts.pop(_ANSWERS, []) if counts else []
+    return answers

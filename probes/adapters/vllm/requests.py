@@ -1,15 +1,18 @@
 """What a worker remembers of its requests, all of it read from the scheduler's output."""
 
+import itertools
 import os
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokensan.probes import Request
 
 # Findings may be read some steps after their request has ended.
 _LINGER_STEPS = 16
+# A trace header that marks our own requests. No front end passes it on from a client.
+INTERNAL = "tokensan"
 # Sampling parameters, with the value at which each is not worth recording.
 _PARAMETERS = {
     "temperature": None,
@@ -48,7 +51,15 @@ class _Entry(NamedTuple):
     multimodal: bool
     sampling_params: Any
     lora: str | None
-    traceparent: str | None
+    trace_headers: Mapping[str, str]
+    placeholders: Sequence[Any]  # where the markers of each image or sound lie
+
+    def without_markers(self) -> Iterator[int]:
+        is_text = [True] * len(self.prompt)
+        for each in self.placeholders:
+            marks = [True] * each.length if each.is_embed is None else each.is_embed.tolist()
+            is_text[each.offset : each.offset + each.length] = [not mark for mark in marks]
+        return itertools.compress(self.prompt, is_text)
 
 
 class RequestBook:
@@ -58,7 +69,7 @@ class RequestBook:
         self._ended: deque[dict[str, _Entry]] = deque(maxlen=_LINGER_STEPS)
         self._unchecked_prompts: dict[str, int] = {}
 
-    def update(self, scheduler_output: Any, traceparents: Mapping[str, str]) -> list[str]:
+    def update(self, scheduler_output: Any, headers: Mapping[str, Mapping[str, str]]) -> list[str]:
         """Note a step's requests, and return the ids of the new ones. A resumed one is not new."""
         if finished := scheduler_output.finished_req_ids:
             known = finished & self._running.keys()
@@ -68,14 +79,15 @@ class RequestBook:
         arrivals = []
         for new in scheduler_output.scheduled_new_reqs:
             embeds = getattr(new, "prompt_embeds", None)
-            prompt = new.prompt_token_ids or ()
+            prompt, features = new.prompt_token_ids or (), getattr(new, "mm_features", None) or ()
             entry = _Entry(
                 prompt=prompt,
                 prompt_length=len(prompt if prompt or embeds is None else embeds),
-                multimodal=bool(getattr(new, "mm_features", None)) or embeds is not None,
+                multimodal=bool(features) or embeds is not None,
                 sampling_params=new.sampling_params,
                 lora=getattr(new.lora_request, "lora_name", None),
-                traceparent=traceparents.get(new.req_id),
+                trace_headers=headers.get(new.req_id, {}),
+                placeholders=[each.mm_position for each in features],
             )
             if new.req_id not in self._running:
                 arrivals.append(new.req_id)
@@ -99,6 +111,10 @@ class RequestBook:
         counts = [max(lengths.get(each, 0) - computed.get(each, 0), 0) for each in request_ids]
         return counts if any(counts) else None
 
+    def is_greedy(self, request_id: str | None) -> bool:
+        entry = self._running.get(request_id or "")
+        return entry is not None and not getattr(entry.sampling_params, "temperature", 0)
+
     def find(self, request_id: str) -> Request | None:
         for entries in (self._running, *tuple(self._ended)):
             if (entry := entries.get(request_id)) is not None:
@@ -108,6 +124,8 @@ class RequestBook:
                     entry.prompt_length,
                     entry.multimodal,
                     details=lambda: self._details(entry),
+                    without_markers=entry.without_markers,
+                    is_internal=INTERNAL in entry.trace_headers,
                 )
         return None
 
@@ -130,5 +148,5 @@ class RequestBook:
             "constraints": list(constraints),
             "constraint_values": constraints,
             "lora": entry.lora,
-            "traceparent": entry.traceparent,
+            "traceparent": entry.trace_headers.get("traceparent"),
         }

@@ -1,14 +1,27 @@
 """The half of both vLLM adapters that runs in the scheduler: stamps steps, acts on verdicts."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from tokensan.probes import Call, Coverage, Ledger, Probe, announce, coverage
-from tokensan.probes.adapters.vllm import messages
-from tokensan.probes.adapters.vllm.delivery import NEEDED_TO_EVICT, NEEDED_TO_FAIL, Delivery
-from tokensan.probes.adapters.vllm.nan import orders
+from tokensan.probes import (
+    Call,
+    Coverage,
+    Ledger,
+    Probe,
+    Stamp,
+    Verdict,
+    announce,
+    contained,
+    coverage,
+)
+from tokensan.probes.adapters.vllm import failing, messages, ranks
+from tokensan.probes.adapters.vllm.delivery import Delivery
+from tokensan.probes.adapters.vllm.kv import in_flight, orders
+from tokensan.probes.adapters.vllm.kv.quarantine import Quarantine
+from tokensan.probes.adapters.vllm.ranks import Route
 from tokensan.probes.adapters.vllm.requests import client_id
-from tokensan.probes.adapters.vllm.sharers import Sharers
 
 MODULE = "vllm.v1.core.sched.scheduler"
 _NAME = "vLLM's scheduler"
@@ -17,51 +30,62 @@ _NO_ANSWER = (
     "vLLM's worker does not answer, so no request is guarded: its runner is not one that tokensan "
     "knows, or tokensan is not installed on its host"
 )
+_FEW_ANSWERS = "only {} of {} ranks answer: install tokensan on every host"
+_UNKNOWN_EXECUTOR = (
+    "tokensan does not know this executor, so a bad id that only some ranks see may fail its "
+    "request late or, from another host, not at all"
+)
+_NEEDED_TO_EVICT = ("KVCacheManager.get_block_ids", "KVCacheManager.evict_blocks")
 
 
 class _State:
     def __init__(self, scheduler: Any) -> None:
-        config = scheduler.vllm_config
-        parallel = config.parallel_config
-        # Under an external launcher every rank has a scheduler of its own.
-        has_other_ranks = (
-            parallel.world_size > 1 and parallel.distributed_executor_backend != "external_launcher"
-        )
+        self.route = ranks.route_of(scheduler.vllm_config)
         self.awaits_answer = True
-        self.ledger = Ledger(other_ranks=has_other_ranks)
-        self.sharers = Sharers()
-        self.orders = orders.OrderBook(scheduler)
+        self.ledger = Ledger(other_ranks=self.route == Route.SOCKET)
+        self.failures = failing.Failures(scheduler)
+        self.quarantine = Quarantine(scheduler, self.ledger)
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
+
+    @property
+    def is_idle(self) -> bool:
+        return self.ledger.is_idle and self.quarantine.is_idle and not self.failures.due
 
 
 def start(call: Call) -> None:
     scheduler = call["self"]
-    found = coverage(PROBES)
+    found, unguarded = coverage(PROBES), []
     can_repair = found.can_repair
     if type(scheduler).update_from_output is not sys.modules[MODULE].Scheduler.update_from_output:
         found.missing["request failure"] = f"{type(scheduler).__name__} overrides the function"
         can_repair = False
     if can_repair:
-        setattr(scheduler, _ATTRIBUTE, _State(scheduler))
-    if found.missing:
-        announce(_NAME, Coverage([], found.missing, can_repair))
+        setattr(scheduler, _ATTRIBUTE, state := _State(scheduler))
+        unguarded = [_UNKNOWN_EXECUTOR] if state.route == Route.SOCKET else []
+    if found.missing or unguarded:
+        announce(_NAME, Coverage([], found.missing, can_repair), unguarded)
 
 
 def stamp(call: Call) -> None:
-    scheduler = call["self"]
+    scheduler, output = call["self"], call.result
     if (state := getattr(scheduler, _ATTRIBUTE, None)) is None:
         return
-    traceparents = {}
-    for new in call.result.scheduled_new_reqs:
-        headers = scheduler.requests[new.req_id].trace_headers
-        if headers and "traceparent" in headers:
-            traceparents[new.req_id] = headers["traceparent"]
-    stamp, for_workers = state.ledger.stamp(), state.orders.take()
-    messages.put_envelope(call.result, stamp, traceparents, state.tokenizer_size, for_workers)
+    new_requests = (scheduler.requests[new.req_id] for new in output.scheduled_new_reqs)
+    headers = {each.request_id: each.trace_headers for each in new_requests if each.trace_headers}
+    stamp, quarantine = state.ledger.stamp(), state.quarantine
+    for_workers = quarantine.orders.take()
+    messages.put_envelope(output, stamp, headers, state.tokenizer_size, for_workers, state.route)
+    quarantine.note_step(stamp.number, output)
     # Blocks enter the prefix cache as they are scheduled.
-    for request_id in state.ledger.tainted():
-        Delivery(scheduler, state).evict(request_id)
+    for request_id in (*state.ledger.tainted(), *state.failures.due):
+        quarantine.evict(quarantine.in_flight.blocks(request_id))
+
+
+def around_delivery(call: Call) -> contextlib.ExitStack:
+    """Return what undoes the changes that `before_delivery` makes to the scheduler."""
+    call.memo = changes = contextlib.ExitStack()
+    return changes
 
 
 def before_delivery(call: Call) -> None:
@@ -70,31 +94,12 @@ def before_delivery(call: Call) -> None:
     stamp = messages.read_envelope(call["scheduler_output"]).stamp
     if state is None or stamp is None:
         return
-    answer, delivery = messages.take_verdicts(output), Delivery(scheduler, state)
-    if state.awaits_answer and output.req_ids:
-        state.awaits_answer = False
-        if answer is None:
-            announce(_NAME, Coverage([], {"model runner": _NO_ANSWER}, can_repair=False))
-    verdicts = state.ledger.gather(answer or [], stamp, delivery)
-    if verdicts or not state.ledger.is_idle:
-        call.memo = delivery
-        try:
-            # A block's writer goes before its sharers, as it was admitted before them.
-            places = {each.request_id: place for place, each in enumerate(scheduler.running)}
-            verdicts = sorted(verdicts, key=lambda each: places.get(each.request_id, -1))
-            state.sharers.recompute(verdicts, scheduler, state.ledger.steps)
-        finally:  # whatever went wrong there, a repaired request must not go on
-            state.ledger.before_delivery(verdicts, delivery)
-    state.sharers.hide_stale_rows(call["scheduler_output"], stamp.number)
-
-
-def after_delivery(call: Call) -> None:
-    if (delivery := call.memo) is not None:
-        delivery.outputs = call.result
-        try:
-            getattr(call["self"], _ATTRIBUTE).ledger.after_delivery(delivery)
-        finally:
-            delivery.finish()
+    delivery = Delivery(scheduler, state)
+    verdicts = _verdicts(scheduler, state, output, stamp, delivery)
+    if verdicts or not state.is_idle:
+        call.memo.enter_context(_acting(call, state, verdicts, stamp.number, delivery))
+    state.quarantine.preemptions.hide_stale_rows(call["scheduler_output"], stamp.number)
+    state.quarantine.in_flight.forget_before(stamp.number)
 
 
 def crashed(call: Call) -> None:
@@ -102,6 +107,65 @@ def crashed(call: Call) -> None:
         running = [client_id(request.request_id) for request in call["self"].running]
         state.ledger.crashed(call.result, state.ledger.steps, running)
 
+
+def _verdicts(
+    scheduler: Any, state: _State, output: Any, stamp: Stamp, delivery: Delivery
+) -> list[Verdict]:
+    answers, config = messages.take_answers(output), scheduler.vllm_config
+    if state.route == Route.PEERS:
+        answers = ranks.with_peers(answers)
+    if state.awaits_answer and output.req_ids:
+        state.awaits_answer = False
+        _warn_of_silent_ranks(len(answers), state.route, config)
+    if state.route == Route.SOCKET:
+        own = [verdict for answer in answers for verdict in answer.verdicts]
+        return state.ledger.gather(own, stamp, delivery)
+    return state.ledger.join(ranks.by_stage(answers, config)) if answers else []
+
+
+def _warn_of_silent_ranks(answers: int, route: str, config: Any) -> None:
+    expected = 1 if route == Route.SOCKET else sum(map(len, ranks.by_stage([], config)))
+    if not answers:
+        announce(_NAME, Coverage([], {"model runner": _NO_ANSWER}, can_repair=False))
+    elif answers < expected:
+        missing = {"other ranks": _FEW_ANSWERS.format(answers, expected)}
+        announce(_NAME, Coverage([], missing, can_repair=True))
+
+
+@contextlib.contextmanager
+def _acting(
+    call: Call, state: _State, verdicts: list[Verdict], step: int, delivery: Delivery
+) -> Iterator[None]:
+    """Act on a step's verdicts around vLLM's own `update_from_output`."""
+    quarantine, drafts = state.quarantine, call["scheduler_output"].scheduled_spec_decode_tokens
+    # A block's writer goes before its sharers, as it was admitted before them.
+    places = {each.request_id: place for place, each in enumerate(call["self"].running)}
+    verdicts = sorted(verdicts, key=lambda each: places.get(each.request_id, -1))
+    spoilt = [each for each in verdicts if each.spoils_step and not quarantine.is_settled(each)]
+    _isolate(quarantine, verdicts, [each for each in spoilt if each.request_id in drafts], step)
+    contained("the ledger", state.ledger.before_delivery)(verdicts, delivery)
+    with state.failures.ending(call["model_runner_output"]):
+        yield
+    delivery.outputs = call.result
+    try:
+        state.ledger.after_delivery(delivery)
+        for verdict in spoilt:  # a step that only made the drafts keeps its token
+            quarantine.recompute(verdict.request_id or "", step + 1)
+    finally:
+        state.failures.note_outputs(call.result)
+        quarantine.after_delivery()
+
+
+def _isolate_blocks(
+    quarantine: Quarantine, verdicts: list[Verdict], spoilt: list[Verdict], step: int
+) -> None:
+    quarantine.before_delivery(verdicts)
+    for verdict in spoilt:
+        quarantine.recompute(verdict.request_id or "", step)
+
+
+# Whatever goes wrong there, a repaired request must not go on.
+_isolate = contained("the quarantine of a fault's blocks", _isolate_blocks)
 
 PROBES = [
     Probe("scheduler start-up", MODULE, "Scheduler.__init__", after=start, essential=True),
@@ -111,12 +175,14 @@ PROBES = [
         MODULE,
         "Scheduler.update_from_output",
         ("scheduler_output", "model_runner_output"),
+        around=around_delivery,
         before=before_delivery,
-        after=after_delivery,
         failed=crashed,
         essential=True,
-        needs=NEEDED_TO_FAIL,
+        needs=failing.NEEDED,
     ),
-    Probe("cache eviction", MODULE, "Scheduler._preempt_request", needs=NEEDED_TO_EVICT),
+    Probe("cache eviction", MODULE, "Scheduler._preempt_request", needs=_NEEDED_TO_EVICT),
     orders.PROBE,
+    *in_flight.PROBES,
+    *ranks.PROBES,
 ]

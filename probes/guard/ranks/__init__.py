@@ -1,1 +1,1 @@
-"""Brings verdicts to the scheduler from the ranks whose output the engine discards."""
+"""Brings verdicts to the scheduler from all of an engine's ranks."""

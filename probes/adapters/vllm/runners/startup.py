@@ -1,12 +1,14 @@
 """Starts guarding a model runner, and tells the operator what that covers."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tokensan.probes import Adapter, Call, Probe, Site, Stage
 from tokensan.probes.adapters.vllm.layers import direct_lookups, embedding
-from tokensan.probes.adapters.vllm.runners.worker import Worker, is_first_stage, is_last_stage
+from tokensan.probes.adapters.vllm.ranks import is_first_stage, is_last_stage
+from tokensan.probes.adapters.vllm.runners.worker import Worker
 
 
 class Inspection(NamedTuple):
@@ -31,7 +33,7 @@ def startup_probe(
         adapter = Adapter(name, [*probes, *seen.probes, *embedding.LAYERS.probes])
         missing = adapter.coverage().missing
         stages = _stages_of_a_step(runner.vllm_config, seen) - missing.keys()
-        unguarded = [*seen.unguarded, *_overridden(runner, probes), *_limits(runner.vllm_config)]
+        unguarded = [*seen.unguarded, *_overridden(runner, probes), *_notes()]
         if any(each.startswith("compile_cache") for each in missing):
             unguarded.append("a cached graph may be unguarded: set VLLM_DISABLE_COMPILE_CACHE=1")
         Worker(adapter, runner, output_site, stages, unguarded)
@@ -69,11 +71,6 @@ def _overridden(runner: Any, probes: Sequence[Probe]) -> Iterator[str]:
                 )
 
 
-def _limits(config: Any) -> Iterator[str]:
-    parallel = config.parallel_config
-    spans_hosts = getattr(parallel, "nnodes", 1) > 1 or parallel.use_ray
-    if parallel.world_size > 1 and spans_hosts:
-        yield (
-            "a bad id seen only by a rank on another host than the scheduler's is repaired and "
-            "recorded, but does not fail its request"
-        )
+def _notes() -> Iterator[str]:
+    if os.environ.get("VLLM_RAISE_ON_LOGIT_NANS", "0") != "0":
+        yield "under the policy drop a NaN costs one request, despite VLLM_RAISE_ON_LOGIT_NANS"

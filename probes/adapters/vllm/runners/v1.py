@@ -5,7 +5,13 @@ import torch
 from tokensan.probes import Call, Event, Probe, Role, Rows, Sampled, Site, Stage, Step
 from tokensan.probes.adapters.vllm.runners import v1_history
 from tokensan.probes.adapters.vllm.runners.startup import startup_probe
-from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step, step_probes
+from tokensan.probes.adapters.vllm.runners.worker import (
+    HIDDEN_STATES,
+    Worker,
+    in_step,
+    step_probes,
+    worker_of,
+)
 
 RUNNER = "vllm.v1.worker.gpu_model_runner"
 BATCH = "vllm.v1.worker.gpu_input_batch"
@@ -29,6 +35,18 @@ DRAFTS = Site(
 OUTPUT = Site(Event.STEP_OUTPUT, "ModelRunnerOutput")
 
 
+def states_update(call: Call) -> None:
+    """Carry out the orders where vLLM zeroes blocks itself: a connector is done with them."""
+    runner, worker = call["self"], worker_of(call["self"])
+    if worker is None or worker.orders is None:
+        return
+    worker.scrub()
+    for request_id in worker.orders.restarted:  # this runner gives prompt logprobs only once
+        params = getattr(runner.requests.get(request_id), "sampling_params", None)
+        if (count := getattr(params, "prompt_logprobs", None)) is not None:
+            runner.num_prompt_logprobs[request_id] = worker.vocab_size if count == -1 else count
+
+
 @in_step
 def model_inputs(call: Call, worker: Worker, step: Step) -> None:
     runner = call["self"]
@@ -43,13 +61,15 @@ def model_inputs(call: Call, worker: Worker, step: Step) -> None:
     )
     ids = runner.input_ids.gpu[: call["total_num_scheduled_tokens"]]
     step.check_inputs(INPUTS, ids, worker.vocab_size, rows)
-    worker.relay_early(step)
+    worker.handover.after_inputs(step)
 
 
 @in_step
 def sampling_starts(call: Call, worker: Worker, step: Step) -> None:
     worker.verifying = call["spec_decode_metadata"] is not None
     worker.awaits_sampled = True
+    if call["logits"] is not None:
+        step.scan_model_logits(call["logits"])
     if worker.arrivals.suspects:
         worker.arrivals.mask_v1_penalties(step, call["self"].input_batch)
 
@@ -99,6 +119,16 @@ def _check_sampled(
 
 
 @in_step
+def hidden_states(call: Call, worker: Worker, step: Step) -> None:
+    """Check the tokens whose logits nobody reads: those of prompts, and rejected drafts."""
+    runner, count = call["self"], len(step.batch.request_ids)
+    tokens = worker.scheduler_output.total_num_scheduled_tokens
+    if tokens > count or runner.discard_request_mask.np[:count].any():
+        ends = runner.query_start_loc.gpu[1 : count + 1]
+        step.check_hidden_states(HIDDEN_STATES, call["hidden_states"][:tokens], ends)
+
+
+@in_step
 def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
     """Clamp the prompt ids that logprobs index by. `Arrivals` has failed a bad one's request."""
     if worker.arrivals.suspects and step.repair:
@@ -142,6 +172,8 @@ def rotated_ids(call: Call, worker: Worker, step: Step) -> None:
 @in_step
 def draft_ids(call: Call, worker: Worker, step: Step) -> None:
     drafts, request_ids = call.result, step.batch.request_ids
+    if getattr(call["self"], "_draft_probs", None) is not None:
+        worker.handover.note_weighed_drafts(step, can_reject=False)
     if isinstance(drafts, torch.Tensor):
         rows = Rows(all_drafts=True)
         step.check_ids(DRAFTS, drafts[: len(request_ids)], worker.vocab_size, rows)
@@ -151,7 +183,8 @@ def draft_ids(call: Call, worker: Worker, step: Step) -> None:
 
 
 SITES = [
-    *step_probes(RUNNER, RUNNER, ("AsyncGPUModelRunnerOutput", "AsyncGPUPoolingModelRunnerOutput")),
+    *step_probes(RUNNER),
+    Probe("KV scrubbing", RUNNER, "GPUModelRunner._update_states", before=states_update),
     Probe(
         "model inputs",
         RUNNER,
@@ -197,6 +230,10 @@ SITES = [
         before=sampling_starts,
         after=other_samplers_ids,
         essential=True,
+    ),
+    *(
+        Probe("hidden states", RUNNER, path, ("hidden_states",), before=hidden_states)
+        for path in ("GPUModelRunner._bookkeeping_sync", "GPUModelRunner._pool")
     ),
     Probe("logprobs", SAMPLER, "Sampler.gather_logprobs", ("token_ids",), before=gathered_ids),
     *(

@@ -1,30 +1,43 @@
 """The sites of vLLM's V2 model runner (`gpu/model_runner.py`), in the order an id passes them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tokensan.probes import Call, Event, Policy, Probe, Role, Rows, Sampled, Site, Stage, Step
 from tokensan.probes.adapters.vllm.runners import v2_drafters
 from tokensan.probes.adapters.vllm.runners.startup import Inspection, startup_probe
-from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step, step_probes
+from tokensan.probes.adapters.vllm.runners.worker import (
+    HIDDEN_STATES,
+    Worker,
+    in_step,
+    step_probes,
+    worker_of,
+)
 
 RUNNER = "vllm.v1.worker.gpu.model_runner"
-OUTPUTS = "vllm.v1.worker.gpu.async_utils"
+PARTITIONER = "vllm.v1.worker.gpu.pcp_manager"
+POOLER = "vllm.v1.worker.gpu.pool.pooling_runner"
+SHARDER = "vllm.v1.worker.gpu.sample.batch_shard"
 SAMPLER = "vllm.v1.worker.gpu.sample.sampler"
 LOGPROBS = "vllm.v1.worker.gpu.sample.logprob"
 PENALTIES = "vllm.v1.worker.gpu.sample.penalties"
 
-INPUTS = Site(Event.MODEL_INPUTS, "GPUModelRunner.prepare_inputs")
+INPUTS = Site(Event.MODEL_INPUTS, "GPUModelRunner.prepare_inputs", role=Role.INPUT)
 GATHERED = Site(Event.SAMPLER_OUTPUT, "compute_topk_logprobs", role=Role.SAMPLED)
 SAMPLED = Site(Event.SAMPLER_OUTPUT, "GPUModelRunner.sample")
+SHARD = Site(Event.SAMPLER_OUTPUT, "gather_sampler_output")
 OUTPUT = Site(Event.ASYNC_OUTPUT, "AsyncOutput.get_output")
 
 
-def _is_partitioned(runner: Any) -> bool:
-    return getattr(runner, "pcp_manager", None) is not None
-
-
-def _is_sharded(runner: Any) -> bool:
-    return getattr(runner, "batch_sharder", None) is not None
+def requests_update(call: Call) -> None:
+    """Zero blocks where vLLM does so itself: by then a connector is done with them."""
+    runner, worker = call["self"], worker_of(call["self"])
+    if worker is None or worker.orders is None or not worker.orders.to_zero:
+        return
+    if not hasattr(runner.kv_connector, "handle_preemptions"):  # older versions wait only later
+        metadata = call["scheduler_output"].kv_connector_metadata
+        runner.kv_connector.kv_connector.handle_preemptions(metadata)
+    worker.scrub()
 
 
 @in_step
@@ -46,9 +59,17 @@ def restore_prompts(call: Call) -> None:
 
 @in_step
 def model_inputs(call: Call, worker: Worker, step: Step) -> None:
-    if _is_partitioned(call["self"]):
-        return
-    batch = call.result
+    if not v2_drafters.is_partitioned(worker.runner):
+        _check_inputs(call.result, worker, step, step.check_inputs)
+
+
+@in_step
+def inputs_to_partition(call: Call, worker: Worker, step: Step) -> None:
+    """Check the whole batch. A rank embeds only pieces of it, to which these rows do not apply."""
+    _check_inputs(call["input_batch"], worker, step, step.check_ids)
+
+
+def _check_inputs(batch: Any, worker: Worker, step: Step, check: Callable[..., None]) -> None:
     worker.set_batch(step, batch.req_ids)
     has_drafts = batch.num_draft_tokens and v2_drafters.allows_placeholders(worker)
     rows = Rows(
@@ -58,8 +79,8 @@ def model_inputs(call: Call, worker: Worker, step: Step) -> None:
         no_draft=v2_drafters.no_draft(worker) if has_drafts else 0,
         sequence_lengths=batch.seq_lens,
     )
-    step.check_inputs(INPUTS, batch.input_ids[: batch.num_tokens], worker.vocab_size, rows)
-    worker.relay_early(step)
+    check(INPUTS, batch.input_ids[: batch.num_tokens], worker.vocab_size, rows)
+    worker.handover.after_inputs(step)
 
 
 @in_step
@@ -68,16 +89,16 @@ def sampling_starts(call: Call, worker: Worker, step: Step) -> None:
     if not step.batch.request_ids:
         worker.set_batch(step, batch.req_ids)
     worker.awaits_sampled = True
-    worker.sequence_lengths = batch.seq_lens
-    # A rank's shard of the batch has other rows than the gathered output that is checked below.
-    worker.scanned_logits = None if _is_sharded(call["self"]) else 0
+    worker.scanned_logits = 0
 
 
 @in_step
 def processed_logits(call: Call, worker: Worker, step: Step) -> None:
     """Scan the logits after masks and penalties. A large batch comes in chunks."""
     logits = call.result[1] if isinstance(call.result, tuple) else call.result
-    if worker.awaits_sampled and worker.scanned_logits is not None:
+    if worker.awaits_sampled:
+        if logits is not call["logits"]:  # the sampling parameters were applied to a copy
+            step.scan_model_logits(call["logits"], first_row=worker.scanned_logits)
         step.scan_logits(logits, last=False, first_row=worker.scanned_logits)
         worker.scanned_logits += len(logits)
 
@@ -101,33 +122,51 @@ def gathered_ids(call: Call, worker: Worker, step: Step) -> None:
 
 
 @in_step
+def sampled_shard(call: Call, worker: Worker, step: Step) -> None:
+    """Check what this rank has sampled for its share of the batch, whose logits only it has."""
+    if (output := call["local_output"]) is not None:
+        shard = call["local_batch"]
+        step.assign_rows(SHARD, shard.req_ids)
+        _check_sampled(
+            SHARD, (output, output.num_sampled, output.num_rejected), shard, worker, step
+        )
+
+
+@in_step
 def sampled_ids(call: Call, worker: Worker, step: Step) -> None:
     """Check sampled ids before the host copy, the penalties, the broadcast and the drafter."""
     output, counts, rejected = call.result
     worker.awaits_sampled = False
-    sampled = Sampled(
-        counts=counts,
-        rejected=rejected,
-        logit_ends=call["input_batch"].cu_num_logits[1:],
-        sequence_lengths=worker.sequence_lengths,
-    )
-    step.check_sampled(SAMPLED, output.sampled_token_ids, worker.vocab_size, sampled)
+    _check_sampled(SAMPLED, (output, counts, rejected), call["input_batch"], worker, step)
+    hidden_states(call)
+
+
+def _check_sampled(site: Site, result: Any, batch: Any, worker: Worker, step: Step) -> None:
+    output, counts, rejected = result
+    sampled = Sampled(counts, rejected, None, batch.cu_num_logits[1:], batch.seq_lens)
+    step.check_sampled(site, output.sampled_token_ids, worker.vocab_size, sampled)
+
+
+@in_step
+def hidden_states(call: Call, worker: Worker, step: Step) -> None:
+    """Check the tokens whose logits nobody reads: those of prompts, and rejected drafts."""
+    batch = call["input_batch"]
+    if batch.num_tokens > batch.num_reqs or getattr(batch, "has_prefill", True):
+        ends = batch.query_start_loc[1 : batch.num_reqs + 1]
+        step.check_hidden_states(HIDDEN_STATES, call["hidden_states"][: batch.num_tokens], ends)
 
 
 def inspect(runner: Any) -> Inspection:
     probes, unguarded = v2_drafters.inspect(getattr(runner, "speculator", None))
     idle_stages = []
-    if _is_sharded(runner):
-        unguarded.append("logits are not checked under batch-sharded sampling, only ids")
-        idle_stages.append(Stage.LOGITS)
-    if _is_partitioned(runner):
-        unguarded.append("under prefill context parallelism a bad input id fails no request")
-        idle_stages.append(Stage.INPUTS)
+    if getattr(runner, "batch_sharder", None) is not None:
+        idle_stages.append(Stage.LOGITS)  # a rank may have no share of a small batch
     return Inspection(probes, unguarded, idle_stages, [probe.name for probe in probes])
 
 
 SITES = [
-    *step_probes(RUNNER, OUTPUTS, ("AsyncOutput", "AsyncPoolingOutput")),
+    *step_probes(RUNNER),
+    Probe("KV scrubbing", RUNNER, "GPUModelRunner.update_requests", before=requests_update),
     Probe(
         "penalties",
         PENALTIES,
@@ -138,6 +177,14 @@ SITES = [
     ),
     Probe(
         "model inputs", RUNNER, "GPUModelRunner.prepare_inputs", after=model_inputs, essential=True
+    ),
+    Probe(
+        "partitioned inputs",
+        PARTITIONER,
+        "PCPManager.partition_batch",
+        ("input_batch",),
+        before=inputs_to_partition,
+        optional=True,
     ),
     Probe("logits", SAMPLER, "Sampler.apply_sampling_params", after=processed_logits),
     Probe("logits", SAMPLER, "Sampler.sample", after=logits_of_older_samplers),
@@ -153,6 +200,22 @@ SITES = [
         before=sampling_starts,
         after=sampled_ids,
         essential=True,
+    ),
+    Probe(
+        "sharded sampling",
+        SHARDER,
+        "gather_sampler_output",
+        ("local_output", "local_batch"),
+        before=sampled_shard,
+        optional=True,
+    ),
+    Probe(
+        "pooled states",
+        POOLER,
+        "PoolingRunner.pool",
+        ("hidden_states", "input_batch"),
+        before=hidden_states,
+        optional=True,
     ),
     *v2_drafters.PROBES,
 ]

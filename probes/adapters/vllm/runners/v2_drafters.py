@@ -34,12 +34,18 @@ def _verifier_rejects_placeholders() -> bool:
     return hasattr(sys.modules.get(VERIFIER), "gather_draft_sampled")
 
 
+def is_partitioned(runner: Any) -> bool:
+    """Return whether each rank runs pieces of the prompts, in rows that are not the batch's."""
+    return getattr(runner, "pcp_manager", None) is not None
+
+
 def allows_placeholders(worker: Worker) -> bool:
     """Return whether vLLM's own drafts of -1 may stay among the model's inputs.
 
     The verifier reads them there. Only the embedding's probe keeps them from the table.
     """
-    return _verifier_rejects_placeholders() and Stage.EMBEDDING not in worker.session.audit.missing
+    knows_drafts = Stage.EMBEDDING not in worker.session.audit.missing
+    return _verifier_rejects_placeholders() and knows_drafts and not is_partitioned(worker.runner)
 
 
 def no_draft(worker: Worker) -> int:
@@ -47,6 +53,7 @@ def no_draft(worker: Worker) -> int:
 
     Id 0 is safe for every reader, and is verified like any draft. But a verifier that weighs the
     drafter's probabilities would accept it too often, so that one gets -1 if the model can bear it.
+    Otherwise the step is computed again.
     """
     runner = worker.runner
     if getattr(getattr(runner, "speculator", None), "draft_logits", None) is None:
@@ -61,13 +68,15 @@ def drafter_starts(call: Call, worker: Worker, step: Step) -> None:
     speculator = call["self"]
     if getattr(speculator, "model", None) is not None:
         step.begin_drafter(worker.device)
-    if step.watched and _has_probed_inputs(type(speculator)):
+    if step.watched and _has_probed_inputs(type(speculator)) and not is_partitioned(worker.runner):
         skips = call["num_speculative_tokens"] == 0 or getattr(speculator, "context_kv_only", False)
         step.expect([] if skips else [Stage.ROTATION, Stage.DRAFTER_EMBEDDING])
 
 
 @in_step
 def rotated_ids(call: Call, worker: Worker, step: Step) -> None:
+    if is_partitioned(worker.runner):
+        return  # they are still checked at the embedding, which names no request
     batch, buffers = call["input_batch"], call["input_buffers"]
     if (expanded := call["expanded_input_ids"]) is not None:
         ids, starts = expanded[: call.result], buffers.query_start_loc
@@ -83,6 +92,8 @@ def rotated_ids(call: Call, worker: Worker, step: Step) -> None:
 @in_step
 def query_ids(call: Call, worker: Worker, step: Step) -> None:
     """Check DFlash's inputs: for each request its last token, then a mask token for each draft."""
+    if is_partitioned(worker.runner):
+        return
     count, width = call["input_batch"].num_reqs, call["num_query_per_req"]
     ids = call["input_buffers"].input_ids[: count * width].view(count, width)
     bound = max(worker.drafter_vocab_size, call["parallel_drafting_token_id"] + 1)
@@ -94,13 +105,15 @@ def query_ids(call: Call, worker: Worker, step: Step) -> None:
 
 @in_step
 def later_passes_start(call: Call, worker: Worker, step: Step) -> None:
-    step.begin_drafter(worker.device, decoding=True)
+    step.begin_drafter(worker.device, decoding=not is_partitioned(worker.runner))
 
 
 @in_step
 def draft_ids(call: Call, worker: Worker, step: Step) -> None:
     drafts = call.result[: len(step.batch.request_ids)]
     rows = Rows(all_drafts=True, no_draft=no_draft(worker))
+    if getattr(call["self"], "draft_logits", None) is not None:
+        worker.handover.note_weighed_drafts(step, can_reject=rows.no_draft == PLACEHOLDER)
     step.check_ids(DRAFTS, drafts, worker.vocab_size, rows)
 
 

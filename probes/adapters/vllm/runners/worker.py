@@ -1,7 +1,6 @@
 """The life of a step in a vLLM worker, which is the same under both model runners."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from tokensan.probes import (
     Adapter,
     Batch,
     Call,
+    Event,
     Ledger,
     Probe,
     Site,
@@ -19,16 +19,18 @@ from tokensan.probes import (
     contained,
     current_step,
 )
-from tokensan.probes.adapters.vllm import messages
-from tokensan.probes.adapters.vllm.nan import evidence
+from tokensan.probes.adapters.vllm import messages, ranks
+from tokensan.probes.adapters.vllm.kv import evidence
+from tokensan.probes.adapters.vllm.kv.orders import Orders
 from tokensan.probes.adapters.vllm.requests import RequestBook
 from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
+from tokensan.probes.adapters.vllm.runners.handover import NAN_PROBE, Handover
+
+HIDDEN_STATES = Site(Event.HIDDEN_STATES, "GPUModelRunner.execute_model")
 
 _GPU_WORKER = "vllm.v1.worker.gpu_worker"
-_GROUPS = "vllm.distributed.parallel_state"
 _ATTRIBUTE = "tokensan_worker"
-_PENDING = "tokensan_step"
-_carry_out = contained("KV scrubbing", evidence.carry_out)
+_scrub = contained("KV scrubbing", evidence.scrub)
 
 
 class Worker:
@@ -42,7 +44,7 @@ class Worker:
     ) -> None:
         """`stages` names those that each step of this rank should pass."""
         config = runner.vllm_config
-        model, returns_output = str(config.model_config.served_model_name), _returns_output()
+        model, returns_output = str(config.model_config.served_model_name), ranks.returns_output()
         self.runner = runner
         self.vocab_size: int = config.model_config.get_vocab_size()
         draft_config = getattr(config.speculative_config, "draft_model_config", None)
@@ -51,24 +53,22 @@ class Worker:
             self.vocab_size, draft_config.get_vocab_size() if draft_config else 0
         )
         self.is_async = bool(config.scheduler_config.async_scheduling)
-        self.is_first_stage = is_first_stage()
+        self.is_first_stage = ranks.is_first_stage()
         self.arrivals = Arrivals(self.vocab_size)
         self.step: Step | None = None
         self.previous_step: Step | None = None
         # These last for one step.
         self.scheduler_output: Any = None
+        self.orders: Orders | None = None
         self.exempt: torch.Tensor | None = None
         self.sequence_lengths: torch.Tensor | None = None
-        self.scanned_logits: int | None = None  # rows so far, while the sampler runs
+        self.scanned_logits = 0  # rows so far, while the sampler runs
         self.awaits_sampled = False
         self.verifying = False
         self.drafter_passes = 0
 
-        self._output_site = output_site
         self._book = RequestBook(model)
-        self._envelope = messages.Envelope()
         self._examiner = evidence.new_examiner()
-        self._has_answered = False
         self._stages = stages | {Stage.OUTPUT} if stages and returns_output else stages
         self.session = adapter.session(
             runner,
@@ -85,6 +85,7 @@ class Worker:
             decodes=config.model_config.runner_type != "pooling",
         )
         self.device = self.session.device
+        self.handover = Handover(self.session, self._book, output_site, self.vocab_size)
         setattr(runner, _ATTRIBUTE, self)
 
     def begin(self, scheduler_output: Any) -> None:
@@ -92,17 +93,20 @@ class Worker:
         self.previous_step = self.step or self.previous_step
         self.step = self.exempt = None
         envelope = messages.read_envelope(scheduler_output)
-        if envelope.orders:
+        self.orders = Orders(*envelope.orders) if envelope.orders else None
+        if self.orders is not None:
             with self.session.dummy:
-                _carry_out(envelope.orders, self.runner, self._examiner)
+                evidence.examine(self.orders, self.runner, self._examiner)
+            if self.runner.vllm_config.kv_transfer_config is None:
+                self.scrub()
         scheduled = scheduler_output.num_scheduled_tokens
-        if new_requests := self._book.update(scheduler_output, envelope.traceparents):
+        if new_requests := self._book.update(scheduler_output, envelope.trace_headers):
             self.session.new_requests(new_requests)
         if self.arrivals.suspects:
             self.arrivals.forget(scheduler_output.finished_req_ids)
         if not scheduled or (envelope.stamp is None and all(each[:1] == "_" for each in scheduled)):
             return  # a warm-up's requests are made up, and no scheduler has seen them
-        self._envelope, self.scheduler_output = envelope, scheduler_output
+        self.handover.envelope, self.scheduler_output = envelope, scheduler_output
         is_decode = _is_decode(scheduler_output) if self.session.audit.is_open else None
         step = self.step = self.session.step(stamp=envelope.stamp, is_decode=is_decode)
         step.memo = self
@@ -122,33 +126,11 @@ class Worker:
             counts = torch.tensor(exempt, dtype=torch.int32, device="cpu", pin_memory=pinned)
             self.exempt = counts.to(self.device, non_blocking=True)
 
-    def relay_early(self, step: Step) -> None:
-        """Send verdicts before the forward pass, so that they are ahead of its tokens."""
-        if step.verdicts:
-            self.session.relay(step, forward_only=True)
-
-    def hand_over(self, step: Step, output: Any, *, forward_only: bool) -> None:
-        if self.session.relay(step, forward_only=forward_only):
-            return
-        if hasattr(output, "get_output"):
-            setattr(output, _PENDING, step)
-        elif getattr(output, "req_ids", None):  # never the shared empty output
-            self.deliver(step, output)
-
-    def deliver(self, step: Step, output: Any) -> None:
-        """Put a step's verdicts on its output. The host has waited for that, so nothing syncs."""
-        stamp, tokenizer_size = self._envelope.stamp, self._envelope.tokenizer_size
-        try:
-            rows = output.sampled_token_ids or ()
-            step.check_output(
-                self._output_site, output.req_ids, rows, self.vocab_size, tokenizer_size
-            )
-        finally:  # ids that were repaired earlier must get their verdicts
-            verdicts = self.session.collect(step)
-            # The first output always answers, or the scheduler warns that nobody guards it.
-            if stamp is not None and (verdicts or not self._has_answered):
-                self._has_answered = True
-                messages.put_verdicts(output, verdicts)
+    def scrub(self) -> None:
+        """Zero the blocks that this step's orders name, unless that has been done."""
+        if self.orders is not None:
+            _scrub(self.orders, self.runner)
+            self.orders = self.orders._replace(to_zero=[])
 
 
 def in_step(hook: Callable[[Call, Worker, Step], None]) -> Callable[[Call], None]:
@@ -163,39 +145,42 @@ def in_step(hook: Callable[[Call, Worker, Step], None]) -> Callable[[Call], None
     return run
 
 
-def step_probes(runner_module: str, outputs_module: str, outputs: Sequence[str]) -> list[Probe]:
-    """Return the probes that begin and end steps. `outputs` names the async output classes."""
+def step_probes(runner_module: str) -> list[Probe]:
+    """Return the probes that begin and end steps."""
 
     def on_runner(name: str, method: str, **hooks: Any) -> Probe:
         return Probe(name, runner_module, f"GPUModelRunner.{method}", failed=_crash, **hooks)
 
-    of_output: dict[str, Any] = {"after": _deliver, "failed": _crash}
-    generation, pooling = (f"{name}.get_output" for name in outputs)
     return [
         on_runner(
             "step start",
             "execute_model",
             arguments=("scheduler_output",),
             around=_new_step,
-            after=_hand_over,
+            after=_end_forward_pass,
             essential=True,
         ),
-        on_runner("step end", "sample_tokens", around=_same_step, after=_hand_over, essential=True),
-        on_runner("step end", "pool", around=_same_step, after=_hand_over, optional=True),
+        on_runner("step end", "sample_tokens", around=_same_step, after=_end_step, essential=True),
+        on_runner("step end", "pool", around=_same_step, after=_end_step, optional=True),
         on_runner("dummy runs", "_dummy_run", around=_dummy_run),
         on_runner("dummy runs", "capture_model", around=_dummy_run),
-        Probe("step output", outputs_module, generation, essential=True, **of_output),
-        Probe("step output", outputs_module, pooling, optional=True, **of_output),
         # A device-side assert shows at whichever call next waits for the device.
         on_runner("crashes", "take_draft_token_ids", optional=True),
-        Probe("crashes", _GPU_WORKER, "Worker.execute_model", failed=_crash, optional=True),
+        Probe(
+            "crashes",
+            _GPU_WORKER,
+            "Worker.execute_model",
+            after=_end_pooling_stage,
+            failed=_crash,
+            optional=True,
+        ),
+        NAN_PROBE,
     ]
 
 
-def _worker_of(owner: Any) -> Worker | None:
-    """Return the worker of a runner, of vLLM's own worker, or of an output that is pending."""
-    step = getattr(owner, _PENDING, None)
-    return step.memo if step else getattr(getattr(owner, "model_runner", owner), _ATTRIBUTE, None)
+def worker_of(owner: Any) -> Worker | None:
+    """Return the worker of a runner, or of vLLM's own worker."""
+    return getattr(getattr(owner, "model_runner", owner), _ATTRIBUTE, None)
 
 
 def _new_step(call: Call) -> Step | None:
@@ -215,19 +200,26 @@ def _dummy_run(call: Call) -> Step | None:
 
 
 @in_step
-def _hand_over(call: Call, worker: Worker, step: Step) -> None:
-    worker.hand_over(step, call.result, forward_only=call["scheduler_output"] is not None)
+def _end_forward_pass(call: Call, worker: Worker, step: Step) -> None:
+    call.result = worker.handover.after_forward(step, call.result, worker.scheduler_output)
 
 
-def _deliver(call: Call) -> None:
-    if step := vars(call["self"]).pop(_PENDING, None):
-        step.memo.deliver(step, call.result)
+@in_step
+def _end_step(call: Call, worker: Worker, step: Step) -> None:
+    call.result = worker.handover.after_step(step, call.result)
+
+
+def _end_pooling_stage(call: Call) -> None:
+    """End the step of an early pipeline stage whose runner gets no further call."""
+    worker = worker_of(call["self"])
+    if call.result is None and worker and worker.step and worker.runner.is_pooling_model:
+        call.result = worker.handover.after_step(worker.step, None)
 
 
 def _crash(call: Call) -> None:
     scheduled = getattr(call["scheduler_output"], "num_scheduled_tokens", ())
     request_ids = [name for name in scheduled if not name.startswith("_dummy")]
-    if worker := _worker_of(call["self"]):
+    if worker := worker_of(call["self"]):
         worker.session.crashed(call.result, request_ids)
     else:
         Ledger().crashed(call.result, 0, request_ids)
@@ -238,22 +230,3 @@ def _is_decode(scheduler_output: Any) -> bool:
     tokens = scheduler_output.total_num_scheduled_tokens - drafts
     is_one_each = tokens == len(scheduler_output.num_scheduled_tokens)
     return bool(is_one_each and not scheduler_output.scheduled_new_reqs)
-
-
-def is_first_stage() -> bool:
-    return bool(sys.modules[_GROUPS].get_pp_group().is_first_rank)
-
-
-def is_last_stage() -> bool:
-    return bool(sys.modules[_GROUPS].get_pp_group().is_last_rank)
-
-
-def _returns_output() -> bool:
-    """Return whether this is the last pipeline stage's first rank, whose output vLLM keeps."""
-    groups = sys.modules[_GROUPS]
-    context_parallel = getattr(groups, "_PCP", None)
-    return bool(
-        is_last_stage()
-        and groups.get_tp_group().rank_in_group == 0
-        and (context_parallel is None or context_parallel.rank_in_group == 0)
-    )

@@ -7,11 +7,29 @@ import torch
 from torch import Tensor
 
 
+def blocks_spanned(runner: Any) -> int:
+    """Return how many of the scheduler's blocks a layer's cache tensor spans."""
+    extensible = getattr(runner, "extensible_kv_cache", None)
+    if extensible and not runner.cache_config.get_resolved_kv_cache_layout().is_block_compact:
+        return int(extensible.capacity_blocks)  # it still spans the whole reservation
+    return int(runner.kv_cache_config.num_blocks)
+
+
+def zero_blocks(runner: Any, group: int, blocks: Tensor) -> None:
+    """Zero blocks in every layer of one KV cache group."""
+    # A packed layer's own view has gaps between blocks. These go by the scheduler's ids.
+    by_layer = getattr(runner, "kv_caches_by_layer", {})
+    for number, _, name, module in groups_of(runner):
+        if number == group:
+            for cache in [by_layer[name]] if name in by_layer else tensors_of(module):
+                zero(cache, blocks_spanned(runner), blocks)
+
+
 def groups_of(runner: Any) -> Iterator[tuple[int, Any, str, Any]]:
     """Yield the group number, spec, name and module of each layer that has a cache."""
     modules = runner.vllm_config.compilation_config.static_forward_context
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
-        shared = getattr(group, "kv_cache_spec", group)  # 0.35 has one for each layer
+        shared = getattr(group, "kv_cache_spec", group)  # newer versions have one for each layer
         specs = getattr(shared, "kv_cache_specs", {})
         for name in group.layer_names:
             if name in modules and tensors_of(modules[name]):

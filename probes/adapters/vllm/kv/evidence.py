@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tokensan.probes import Attend, Evidence, Examiner, Trail, Verdict, contained, layer_of
-from tokensan.probes.adapters.vllm.nan import kv_cache
-from tokensan.probes.adapters.vllm.nan.orders import Examination
+from tokensan.probes.adapters.vllm.kv import layouts
+from tokensan.probes.adapters.vllm.kv.orders import Examination, Orders
 
 T = TypeVar("T")
 _GROUPS = "vllm.distributed.parallel_state"
@@ -22,16 +22,17 @@ def new_examiner() -> Examiner:
 
 
 @torch.inference_mode()
-def carry_out(orders: tuple[Any, ...], runner: Any, examiner: Examiner) -> None:
-    examinations, to_zero = orders
-    for fields in examinations:
+def examine(orders: Orders, runner: Any, examiner: Examiner) -> None:
+    for fields in orders.examinations:
         contained("the search for a NaN's origin", _examine)(Examination(*fields), runner, examiner)
-    for group in {group for group, _ in to_zero}:
-        blocks = torch.tensor([block for each, block in to_zero if each == group])
+
+
+@torch.inference_mode()
+def scrub(orders: Orders, runner: Any) -> None:
+    for group in {group for group, _ in orders.to_zero}:
+        blocks = torch.tensor([block for each, block in orders.to_zero if each == group])
         blocks = blocks.to(runner.device, non_blocking=True)
-        for number, _, _, module in kv_cache.groups_of(runner):
-            for cache in kv_cache.tensors_of(module) if number == group else ():
-                kv_cache.zero(cache, runner.kv_cache_config.num_blocks, blocks)
+        layouts.zero_blocks(runner, group, blocks)
         if runner.vllm_config.kv_transfer_config is not None:
             blocks.cpu()  # wait: a connector writes into these blocks from outside the stream
 
@@ -47,7 +48,7 @@ class _RequestCache(Evidence):
         self._order, self._runner, self._model = order, runner, runner.get_model()
         self._config, self._groups = runner.vllm_config, sys.modules[_GROUPS]
         names = {module: name for name, module in self._model.named_modules()}  # no drafter's
-        self._caches = [each for each in kv_cache.groups_of(runner) if each[3] in names]
+        self._caches = [each for each in layouts.groups_of(runner) if each[3] in names]
         self._by_layer = {layer_of(each[2]): each for each in self._caches}
         self.layers = sorted(layer for layer in self._by_layer if layer is not None)
         self.length, self.inherited_tokens = len(order.token_ids), order.inherited_tokens
@@ -61,18 +62,18 @@ class _RequestCache(Evidence):
         if self.layers != [*expected] or len(self._caches) != len(expected) or max(shards) > 1:
             return False
         for group, spec, _, module in self._caches:
-            blocks, caches = self._blocks(group, spec), kv_cache.tensors_of(module)
+            blocks, caches = self._blocks(group, spec), layouts.tensors_of(module)
             is_whole = 0 not in blocks and len(blocks) * spec.block_size >= self.length
             if not (is_whole and len(caches) == 1 and hasattr(spec, "num_kv_heads")):
                 return False
-            if kv_cache.read(caches[0], self._num_blocks, blocks[:1], spec) is None:
+            if layouts.read(caches[0], self._num_blocks, blocks[:1], spec) is None:
                 return False
         return True
 
     def cache(self, layer: int) -> Tensor:
         group, spec, _, module = self._by_layer[layer]
-        (cache,) = kv_cache.tensors_of(module)
-        entries = kv_cache.read(cache, self._num_blocks, self._blocks(group, spec), spec)
+        (cache,) = layouts.tensors_of(module)
+        entries = layouts.read(cache, self._num_blocks, self._blocks(group, spec), spec)
         assert entries is not None
         return entries
 
@@ -127,7 +128,7 @@ class _RequestCache(Evidence):
 
     @property
     def _num_blocks(self) -> int:
-        return int(self._runner.kv_cache_config.num_blocks)
+        return layouts.blocks_spanned(self._runner)
 
     def _blocks(self, group: int, spec: Any) -> list[int]:
         return self._order.blocks[group][: -(-self.length // spec.block_size)]

@@ -1,0 +1,104 @@
+"""The scheduler's half: collects what the workers must do about faults before their next step.
+
+A step's orders run before it writes anything, so blocks that were freed meanwhile are still intact.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tokensan.probes import Call, Probe, Verdict
+from tokensan.probes.adapters.vllm.kv.in_flight import Block
+
+_ATTRIBUTE = "tokensan_orders"
+
+
+class Examination(NamedTuple):
+    verdict: tuple[Any, ...]
+    blocks: tuple[list[int], ...]  # for each KV cache group
+    token_ids: list[int]  # up to the one whose logits were NaN
+    is_plain: bool  # the ids alone make its inputs
+    inherited_tokens: int
+
+
+class Orders(NamedTuple):
+    examinations: list[tuple[Any, ...]]
+    to_zero: list[Block]
+    restarted: list[str]  # requests that will compute their whole prompt again
+
+
+class _Poison(NamedTuple):
+    owner: str  # the request that had the fault
+    groups: set[int]
+
+
+class OrderBook:
+    def __init__(self, scheduler: Any) -> None:
+        self._cache = scheduler.kv_cache_manager
+        self._pool = self._cache.block_pool
+        # A connector may still be copying a free block out, and would store zeros as valid KV.
+        # It has finished by the time that vLLM hands the block out again.
+        self._waits_for_reuse = scheduler.connector is not None
+        self._poisoned: dict[int, _Poison] = {}
+        self._orders = Orders([], [], [])
+        setattr(self._pool, _ATTRIBUTE, self)
+
+    def examine(self, request: Any, verdict: Verdict) -> None:
+        length = request.num_prompt_tokens + (verdict.position or 0)
+        if verdict.position is None or not 0 < length <= request.num_tokens:
+            return
+        order = Examination(
+            tuple(verdict),
+            self._cache.get_block_ids(request.request_id),
+            request.all_token_ids[:length],
+            not (request.mm_features or request.prompt_embeds is not None),
+            self.inherited_tokens(request.request_id),
+        )
+        self._orders.examinations.append(tuple(order))
+
+    def note_restart(self, request_id: str) -> None:
+        self._orders.restarted.append(request_id)
+
+    def poison(self, request_id: str, blocks: Iterable[Block]) -> None:
+        """Have blocks zeroed once their last holder has let go of them."""
+        for group, block in blocks:
+            self._poisoned.setdefault(block, _Poison(request_id, set())).groups.add(group)
+
+    def inherited_tokens(self, request_id: str) -> int:
+        """Return how far a request's blocks are those of another request that had a fault."""
+        managers = self._cache.coordinator.single_type_managers
+        ends = (
+            (index + 1) * managers[group].block_size
+            for group, blocks in enumerate(self._cache.get_block_ids(request_id))
+            for index, block in enumerate(blocks)
+            if block in self._poisoned and self._poisoned[block].owner != request_id
+        )
+        return max(ends, default=0)
+
+    def take(self) -> tuple[Any, ...]:
+        """Return the orders as plain data, or () if there are none."""
+        if self._poisoned and not self._waits_for_reuse:
+            self._zero([block for block in self._poisoned if not self._pool.blocks[block].ref_cnt])
+        if not any(self._orders):
+            return ()
+        orders, self._orders = self._orders, Orders([], [], [])
+        return tuple(orders)
+
+    def note_new_blocks(self, blocks: Iterable[Any]) -> None:
+        if self._poisoned:
+            self._zero([each.block_id for each in blocks if each.block_id in self._poisoned])
+
+    def _zero(self, blocks: list[int]) -> None:
+        zeroed = [(group, block) for block in blocks for group in self._poisoned.pop(block).groups]
+        null_blocks = {(group, self._pool.null_block.block_id) for group, _ in zeroed}
+        self._orders.to_zero.extend([*zeroed, *null_blocks])  # all padding reads the null block
+        self._cache.evict_blocks(set(blocks))  # zeros must never pass for a cached prefix
+
+
+def _handed_out(call: Call) -> None:
+    if book := getattr(call["self"], _ATTRIBUTE, None):
+        book.note_new_blocks(call.result)
+
+
+PROBE = Probe(
+    "KV scrubbing", "vllm.v1.core.block_pool", "BlockPool.get_new_blocks", after=_handed_out
+)
