@@ -32,7 +32,7 @@ lint: $(READY) $(LINKS)
 .PHONY: test-vllm test-wide demo-vllm
 
 test-vllm: $(READY)
-	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0 0.24.0
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0 0.24.0
 	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m 'not wide'
 
 test-wide: $(READY)
@@ -69,7 +69,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.programs
 	$(BIN)/python -m benchmarks.nan
-	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0
 	$(BIN)/python -m benchmarks.host_time
 
 # A GPU host may have no network, so its two targets install nothing. It needs torch, triton,
@@ -116,7 +116,7 @@ bench-engine: $(READY)
 SOAK_REQUESTS ?= 2000
 
 faults: $(READY)
-	$(PYTHON) -m tests.support.rigs 0.17.1 0.35.0 sglang
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0 sglang
 	$(BIN)/python -m tests.faults
 
 soak: $(READY)

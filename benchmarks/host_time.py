@@ -186,7 +186,7 @@ def run_in_rig() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("versions", nargs="*", default=["0.35.0", "0.17.1"])
+    parser.add_argument("versions", nargs="*", default=["0.36.0", "0.17.1"])
     print(hardware(torch.device("cpu")), flush=True)
     for rig in map(Rig, parser.parse_args().versions):
         with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,7 @@ from tests.real_vllm.checkpoints import SMALL_VOCAB as V
 from tests.real_vllm.drafter_checkpoints import eagle_with_its_own_table
 from tests.real_vllm.engines import EngineDied
 from tests.real_vllm.other_checkpoints import POSITIONS, gpt2, llava
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.traffic import bystander, planted, trigger_a, trigger_b, trigger_c, victim
 from tokensan.tracer.records import Cause, Event
 
@@ -59,15 +59,15 @@ KINDS = {
     Kind(1, "V from a masked row", _RECOVERED, _MASKED, FAILS):
         (V1_17, lambda: Scene(trigger_a(), _DRAFT)),
     Kind(2, "-1 from a masked row, planted", _SAMPLER, _MASKED, FAILS):
-        (V2_35, lambda: Scene(masked_row_giving(-1), {})),
+        (V2_36, lambda: Scene(masked_row_giving(-1), {})),
     Kind(3, "Id 0 from a masked row", Event.LOGITS, _MASKED, FAILS):
-        (V2_35, lambda: Scene(trigger_b(temperature=0), {})),
+        (V2_36, lambda: Scene(trigger_b(temperature=0), {})),
     Kind(4, "Placeholders reach penalties", Event.PENALTIES, _LEAK, GOES_ON):
         (V1_17, penalties_over_leftover_placeholders),
     Kind(5, "Placeholder as next token, planted", Event.EMBEDDING, _LEAK, FAILS):
-        (V2_35, lambda: with_fault("input", -1)),
+        (V2_36, lambda: with_fault("input", -1)),
     Kind(6, "-1 as a draft, planted", Event.EMBEDDING, _LEAK, GOES_ON):
-        (V2_35, lambda: with_fault("draft", -1, drafter="eagle", drafts=2)),
+        (V2_36, lambda: with_fault("draft", -1, drafter="eagle", drafts=2)),
     Kind(7, "V enters the token table", _RECOVERED, _MASKED, FAILS):
         (V1_17, lambda: Scene(trigger_a(), {"drafter": "eagle"})),
     Kind(8, "An emptied row hangs, planted", _RECOVERED, Cause.NAN_LOGITS, FAILS):
@@ -75,17 +75,17 @@ KINDS = {
     Kind(9, "Logprobs index by V", _RECOVERED, _MASKED, FAILS):
         (V1_17, lambda: Scene(trigger_a(logprobs=1), _DRAFT)),
     Kind(10, "Padded vocabulary, planted", Event.EMBEDDING, Cause.PADDED_VOCAB, FAILS):
-        (V2_35, lambda: with_fault("input", V + 10, vocab=V + 6)),
+        (V2_36, lambda: with_fault("input", V + 10, vocab=V + 6)),
     Kind(11, "Drafter lacks the token", Event.EMBEDDING, Cause.DRAFT_VOCAB_MISMATCH, GOES_ON):
         (V1_17, added_token_at_a_drafter),
     Kind(12, "Marker reaches the drafter", Event.EMBEDDING, Cause.MULTIMODAL_MARKER, GOES_ON):
         (V1_17, marker_at_a_text_only_drafter),
     Kind(13, "Garbage, planted", _SAMPLER, Cause.GARBAGE_VALUE, FAILS):
-        (V2_35, lambda: with_fault("sampled", score.BITS_OF_A_FLOAT)),
+        (V2_36, lambda: with_fault("sampled", score.BITS_OF_A_FLOAT)),
     Kind(14, "64-bit value, planted", _SAMPLER, Cause.INTEGER_WRAP, FAILS):
-        (V2_35, lambda: with_fault("sampled", 2**32 + 5)),
+        (V2_36, lambda: with_fault("sampled", 2**32 + 5)),
     Kind(15, "Sampler overruns, planted", _SAMPLER, Cause.SAMPLER_OUT_OF_RANGE, FAILS):
-        (V2_35, lambda: with_fault("sampled", V)),
+        (V2_36, lambda: with_fault("sampled", V)),
     Kind(16, "Position overflow", Event.EMBEDDING, Cause.POSITION_OVERFLOW, FAILS):
         (V1_17, context_longer_than_the_position_table),
     Kind(17, "Negative id in a prompt", Event.PROMPT, Cause.CALLER_SUPPLIED, FAILS):
@@ -170,7 +170,7 @@ def nan_in_the_warm_up(start):
 
 
 LOOK_ALIKES = {
-    "Unwritten memory past num_sampled": (V2_35, past_num_sampled),
+    "Unwritten memory past num_sampled": (V2_36, past_num_sampled),
     "V as the padding of penalty tensors": (V1_17, penalty_padding),
     "Multimodal markers under the engine's mask": (V1_17, masked_markers),
     "Ids outside this rank's shard": (V1_17, ids_of_another_shard),

@@ -45,7 +45,7 @@ def start(fork_server):
     """`start(runner)` is a stock offline engine, `start(runner, policy)` a guarded one."""
     with contextlib.ExitStack() as cleanup:
 
-        def start_engine(runner, policy=None, environment=None, wrapped=True, **options):
+        def start_engine(runner, policy=None, /, environment=None, wrapped=True, **options):
             parent = fork_server(runner.rig, bool(policy) and wrapped)
             engine = Engine(parent, policy, runner.environment | (environment or {}), **options)
             return cleanup.enter_context(contextlib.closing(engine))

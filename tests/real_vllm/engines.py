@@ -31,6 +31,8 @@ class Sample:
     text: str = ""
     logprobs: list[dict[int, float]] = field(default_factory=list)
     cached_tokens: int = 0
+    prompt_logprobs: list[float] = field(default_factory=list)
+    embedding: list[float] = field(default_factory=list)
 
 
 class ForkServer:

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of other kinds: a LoRA adapter, GPT-2, BERT and a vision model."""
+"""Tiny random checkpoints of other kinds: LoRA, GPT-2, BERT, vision, a window and a hybrid."""
 
 import hashlib
 import json
@@ -8,9 +8,10 @@ import numpy as np
 from safetensors import numpy as safetensors
 
 from tests.real_vllm import checkpoints
-from tests.real_vllm.checkpoints import EOS, HEADS, HIDDEN, INTERMEDIATE, SMALL_VOCAB
+from tests.real_vllm.checkpoints import EOS, HEAD_SIZE, HEADS, HIDDEN, INTERMEDIATE, SMALL_VOCAB
 
 POSITIONS = 32  # Rows of a learned position table.
+WINDOW = 16
 IMAGE_MARKER = SMALL_VOCAB  # In the vision model's tokenizer, but not in its embedding.
 _IMAGE_SIZE, _PATCH_SIZE, _LORA_RANK = 16, 8, 8
 _REVISION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
@@ -94,7 +95,7 @@ def llava():
     """The target behind a CLIP tower. LLaVA-NeXT's processor needs no torchvision."""
     weights, tower = _Weights(0), "vision_tower.vision_model"
     layer = f"{tower}.encoder.layers.0"
-    for name, weight in safetensors.load_file(f"{checkpoints.target()}/model.safetensors").items():
+    for name, weight in _target_weights().items():
         weights[f"language_model.{name}"] = weight
     weights.table(f"{tower}.embeddings.class_embedding", HIDDEN)
     weights.table(f"{tower}.embeddings.patch_embedding.weight", HIDDEN, 3, *[_PATCH_SIZE] * 2)
@@ -137,6 +138,58 @@ def llava():
         },
     }
     return _save("llava", config, weights, files)
+
+
+def windowed():
+    """The target with a sliding window in its second layer, which makes two KV cache groups."""
+    config = checkpoints.config("Qwen3", SMALL_VOCAB, layers=2) | {
+        "layer_types": ["full_attention", "sliding_attention"],
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+    }
+    return _save("windowed", config, _target_weights())
+
+
+def hybrid():
+    """Qwen3.5, with a recurrent layer, two attention layers and an MTP module."""
+    weights, size = _Weights(0), 16
+    target = _target_weights()
+    weights |= {name: target[name] for name in ("lm_head.weight", "model.embed_tokens.weight")}
+    norms = ["model.norm", "mtp.norm", "mtp.pre_fc_norm_hidden", "mtp.pre_fc_norm_embedding"]
+    weights.table("mtp.fc.weight", HIDDEN, 2 * HIDDEN, scale=0.1)
+    for prefix in (*(f"model.layers.{index}" for index in range(3)), "mtp.layers.0"):
+        layer = checkpoints.layer(weights.random, prefix)
+        weights |= {name: weight for name, weight in layer.items() if ".mlp." in name}
+        norms += [f"{prefix}.input_layernorm", f"{prefix}.post_attention_layernorm"]
+        if prefix != "model.layers.1":
+            weights |= {name: weight for name, weight in layer.items() if "self_attn" in name}
+            weights.table(f"{prefix}.self_attn.q_proj.weight", 2 * HIDDEN, HIDDEN, scale=0.1)
+            for name in "qk":
+                weights[f"{prefix}.self_attn.{name}_norm.weight"] = np.zeros(HEAD_SIZE, np.float32)
+            continue
+        for name, rows in (("qkv", 3 * size), ("z", size), ("b", 1), ("a", 1)):
+            weights.table(f"{prefix}.linear_attn.in_proj_{name}.weight", rows, HIDDEN, scale=0.1)
+        weights.table(f"{prefix}.linear_attn.conv1d.weight", 3 * size, 1, 4)
+        weights.table(f"{prefix}.linear_attn.out_proj.weight", HIDDEN, size)
+        weights[f"{prefix}.linear_attn.norm.weight"] = np.ones(size, np.float32)
+        for name in ("A_log", "dt_bias"):  # A slow decay, so that the state matters.
+            weights[f"{prefix}.linear_attn.{name}"] = np.full(1, -2, np.float32)
+    weights |= {f"{name}.weight": np.zeros(HIDDEN, np.float32) for name in norms}  # offsets from 1
+    config = checkpoints.config("Qwen3_5", SMALL_VOCAB, layers=3) | {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["full_attention", "linear_attention", "full_attention"],
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": size,
+        "linear_value_head_dim": size,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "mtp_num_hidden_layers": 1,
+    }
+    return _save("hybrid", config, weights)
+
+
+def _target_weights():
+    return safetensors.load_file(f"{checkpoints.target()}/model.safetensors")
 
 
 def _one_layer_encoder(model_type):

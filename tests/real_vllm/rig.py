@@ -87,8 +87,10 @@ class Runner:
 V1_17 = Runner(Rig("0.17.1"), 1)
 V1_24 = Runner(Rig("0.24.0"), 1)
 V2_24 = Runner(Rig("0.24.0"), 2)
-V2_35 = Runner(Rig("0.35.0"), 2)
-RUNNERS = [V1_17, V1_24, V2_24, V2_35]
+V2_36 = Runner(Rig("0.36.0"), 2)
+# For the differential test. `make test-newest` names the rig that has the newest release.
+NEWEST = Runner(Rig(os.environ.get("NEWEST_RIG", "0.36.0")), 2)
+RUNNERS = [V1_17, V1_24, V2_24, V2_36]
 
 
 class Trace:

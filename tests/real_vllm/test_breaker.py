@@ -3,7 +3,7 @@
 import pytest
 
 from tests.real_vllm import checks
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.traffic import bystander, planted
 
 LIMIT = 3
@@ -17,7 +17,7 @@ def assert_each_fails_alone(engine, value, count):
         checks.assert_failed_by_guard(sample)
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_nan_in_enough_requests_stops_the_engine_and_masks_do_not_count(start, runner):
     engine = start(runner, "drop", BREAKER)
     assert_each_fails_alone(engine, "nan", LIMIT - 1)
@@ -27,7 +27,7 @@ def test_nan_in_enough_requests_stops_the_engine_and_masks_do_not_count(start, r
     assert [stop["reason"] for stop in engine.trace.records("engine_stopped")] == ["breaker"]
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_retries_do_not_trip_it_nor_do_bad_prompts_beside_a_healthy_request(start, runner):
     engine = start(runner, "drop", BREAKER)
     for _ in range(LIMIT):

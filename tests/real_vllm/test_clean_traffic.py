@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.real_vllm import checks
-from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, request
 
 # Prompts are longer than a step's budget, and the requests together outgrow the cache.
@@ -38,9 +38,9 @@ TRAFFIC = [
         (V1_17, None, "clamp", "auto"),
         (V1_24, "draft_model", "assert", "auto"),
         (V2_24, "eagle", "drop", "auto"),
-        (V2_35, "draft_model", "drop", "auto"),
-        (V2_35, "eagle", "trace", "auto"),
-        (V2_35, None, "assert", "triton"),
+        (V2_36, "draft_model", "drop", "auto"),
+        (V2_36, "eagle", "trace", "auto"),
+        (V2_36, None, "assert", "triton"),
     ],
 )
 def test_a_crowded_engine_is_left_untouched(start, runner, drafter, policy, backend):
@@ -60,7 +60,7 @@ def test_a_crowded_engine_is_left_untouched(start, runner, drafter, policy, back
 
 
 @pytest.mark.parametrize(
-    ("runner", "drafter"), [pytest.param(V1_17, "self", marks=pytest.mark.wide), (V2_35, None)]
+    ("runner", "drafter"), [pytest.param(V1_17, "self", marks=pytest.mark.wide), (V2_36, None)]
 )
 def test_a_trained_model_is_left_untouched(start, runner, drafter):
     model = snapshot_download(

@@ -6,7 +6,7 @@ Inductor. It is given an id in the padding, which a stock graph reads and a guar
 
 import pytest
 
-from tests.real_vllm.rig import V1_17, V2_24, V2_35
+from tests.real_vllm.rig import V1_17, V2_24, V2_36
 
 IDS = [5, 1010, 7]
 STOCK = {"rows": IDS, "checks": [], "names_wpe": False}
@@ -43,7 +43,7 @@ def embed(start, runner, cache, tmp_path):
 
 @pytest.mark.parametrize(
     ("runner", "cache"),
-    [(V1_17, "aot"), (V1_17, "piecewise"), (V1_17, "cache_dir"), (V2_24, "aot"), (V2_35, "aot")],
+    [(V1_17, "aot"), (V1_17, "piecewise"), (V1_17, "cache_dir"), (V2_24, "aot"), (V2_36, "aot")],
 )
 def test_stock_first(embed, cache):
     assert embed() == STOCK | COMPILED
@@ -53,7 +53,7 @@ def test_stock_first(embed, cache):
     assert embed() == STOCK | CACHED
 
 
-@pytest.mark.parametrize(("runner", "cache"), [(V1_17, "aot"), (V2_35, "cache_dir")])
+@pytest.mark.parametrize(("runner", "cache"), [(V1_17, "aot"), (V2_36, "cache_dir")])
 def test_guarded_first_and_one_graph_for_every_policy(embed):
     assert embed("drop") == GUARDED | COMPILED
     assert embed() == STOCK | COMPILED

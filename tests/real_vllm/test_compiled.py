@@ -1,4 +1,4 @@
-"""vLLM 0.35.0 as it starts by default: compiled by Inductor, in full and piecewise graphs.
+"""vLLM 0.36.0 as it starts by default: compiled by Inductor, in full and piecewise graphs.
 
 An engine takes most of a minute to start, so each serves a whole class of tests.
 """
@@ -10,7 +10,7 @@ import pytest
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import Engine
-from tests.real_vllm.rig import COMPILED, DEVICE_PATH, V2_35
+from tests.real_vllm.rig import COMPILED, DEVICE_PATH, V2_36
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, planted
 
@@ -31,7 +31,7 @@ FAULTS = {
 
 @contextlib.contextmanager
 def compiled(fork_server, policy, **options):
-    parent = fork_server(V2_35.rig, bool(policy))
+    parent = fork_server(V2_36.rig, bool(policy))
     environment = DEVICE_PATH | {"TOKENSAN_STRICT": "1"}
     options |= COMPILED | {"before_start": f"{LAUNCHES}:watch"}
     with contextlib.closing(Engine(parent, policy, environment, **options)) as engine:
@@ -133,11 +133,11 @@ class TestWithMtp(Scenarios):
 
 def test_a_server_with_no_enforce_eager_contains_a_fault(tmp_path, alone):
     neighbour, faulty = bystander(max_tokens=40), planted("input", SMALL_VOCAB)
-    with Server(V2_35, tmp_path, "drop", environment=DEVICE_PATH, **COMPILED) as server:
+    with Server(V2_36, tmp_path, "drop", environment=DEVICE_PATH, **COMPILED) as server:
         streamed, failed = server.complete_beside(neighbour, faulty)
         assert server.healthy()
     assert "Graph capturing finished" in server.log.read_text()
-    assert (failed.status, streamed.token_ids) == (500, alone(V2_35, neighbour))
+    assert (failed.status, streamed.token_ids) == (500, alone(V2_36, neighbour))
     (incident,) = server.trace.incidents()
     assert faulty["request_id"] in incident["request_id"]
     checks.assert_guard_is_sound(server.trace)

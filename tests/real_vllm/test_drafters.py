@@ -1,11 +1,11 @@
-"""MTP and DFlash on 0.35.0, and what takes a bad draft's place."""
+"""MTP and DFlash on 0.36.0, and what takes a bad draft's place."""
 
 import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.drafter_checkpoints import mimo
-from tests.real_vllm.rig import DEVICE_PATH, V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.rig import DEVICE_PATH, V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, planted, victim
 
 MODELS = "tests.real_vllm.inside.models"
@@ -33,14 +33,14 @@ def test_a_drafters_fault_fails_nobody_and_the_targets_only_its_request(
     neighbour = bystander(max_tokens=4)
     in_drafter = planted(kind, SMALL_VOCAB, prompt="hi", max_tokens=4)
     in_target = planted("sampled", SMALL_VOCAB, prompt="hi", max_tokens=4)
-    stock = start(V2_35, drafts=2, **options())
+    stock = start(V2_36, drafts=2, **options())
     assert stock.call(f"{MODELS}:speculator") == speculator
     expected = checks.tokens(stock.run(neighbour, victim(prompt="hi", max_tokens=4)))
     assert checks.symptom(stock, in_drafter) == "IndexError"
-    assert checks.symptom(start(V2_35, drafts=2, **options()), in_target) == "IndexError"
+    assert checks.symptom(start(V2_36, drafts=2, **options()), in_target) == "IndexError"
 
     environment = {"TOKENSAN_BACKEND": backend, "TOKENSAN_STRICT": "1"}
-    engine = start(V2_35, "drop", environment, drafts=2, **options())
+    engine = start(V2_36, "drop", environment, drafts=2, **options())
     assert checks.tokens(engine.run(neighbour, in_drafter)) == expected
     assert checks.only_incident(engine.trace, in_drafter)["outcome"] == "continued"
 
@@ -55,10 +55,10 @@ def test_a_drafters_fault_fails_nobody_and_the_targets_only_its_request(
 class TestWhatReplacesABadDraft:
     def lowest_input(self, start, alone, method, **options):
         speculation = {"draft_sample_method": method}
-        engine = start(V2_35, "drop", drafter="eagle", drafts=1, speculation=speculation, **options)
+        engine = start(V2_36, "drop", drafter="eagle", drafts=1, speculation=speculation, **options)
         engine.call(f"{MODELS}:watch_inputs")
         faulty = planted("draft", SMALL_VOCAB, max_tokens=14)
-        assert engine.run(faulty)[0].token_ids == alone(V2_35, faulty)
+        assert engine.run(faulty)[0].token_ids == alone(V2_36, faulty)
         assert checks.only_incident(engine.trace, faulty)["outcome"] == "continued"
         return engine.call(f"{MODELS}:lowest_input"), checks.missing_probes(engine.trace)
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 
 LOOK_UP = "tests.real_vllm.inside.layers:look_up"
 
-pytestmark = pytest.mark.parametrize("runner", [V1_17, V2_35])
+pytestmark = pytest.mark.parametrize("runner", [V1_17, V2_36])
 
 
 def test_an_id_in_the_tables_padding_fails_its_request(start, runner):

@@ -9,10 +9,10 @@ from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.checks import tokens
 from tests.real_vllm.other_checkpoints import IMAGE_MARKER, POSITIONS, gpt2, llava, lora
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.traffic import bystander, planted, victim
 
-BOTH_RUNNERS = pytest.mark.parametrize("runner", [V1_17, V2_35])
+BOTH_RUNNERS = pytest.mark.parametrize("runner", [V1_17, V2_36])
 
 
 def assert_clean_and_untouched(engine, traffic, expected):
@@ -51,7 +51,7 @@ def test_lora_adapters_in_one_batch(start, runner):
     assert "lora_embedding" in engine.trace.records("probes_attached")[-1]["attached"]
 
 
-@pytest.mark.parametrize(("runner", "backend"), [(V1_17, "auto"), (V2_35, "triton")])
+@pytest.mark.parametrize(("runner", "backend"), [(V1_17, "auto"), (V2_36, "triton")])
 def test_vision_model_whose_marker_is_past_the_vocabulary(start, runner, backend):
     # A small budget, so that some prompts and their markers span several steps.
     options = {"model": llava(), "max_num_batched_tokens": 16}
@@ -73,7 +73,7 @@ def test_vision_model_whose_marker_is_past_the_vocabulary(start, runner, backend
     assert_clean_and_untouched(engine, traffic, expected)
     for faulty in (generated, with_no_image):
         assert fail_beside(engine, faulty, traffic, expected)[1]["value"] == IMAGE_MARKER
-    if runner == V2_35:
+    if runner == V2_36:
         assert fail_beside(engine, beside_markers, traffic, expected)[1]["value"] == -5
         return
     # This version takes the markers out of the batch, so the lookup's rows have no known owner.
@@ -86,11 +86,11 @@ def test_vision_model_whose_marker_is_past_the_vocabulary(start, runner, backend
 def test_a_marker_that_reaches_a_text_only_drafter_costs_no_request(start):
     """Nothing is planted: this drafter does not know to mask the markers."""
     asked = bystander(prompt="what is <image> here", image="red", max_tokens=4)
-    expected = start(V2_35, model=llava()).run(asked)
+    expected = start(V2_36, model=llava()).run(asked)
     options = {"model": llava(), "drafter": "eagle", "drafts": 2}
-    assert checks.symptom(start(V2_35, **options), asked) == "IndexError"
+    assert checks.symptom(start(V2_36, **options), asked) == "IndexError"
 
-    engine = start(V2_35, "drop", **options)
+    engine = start(V2_36, "drop", **options)
     assert tokens(engine.run(asked)) == tokens(expected)
     incident = checks.only_incident(engine.trace, asked)
     assert (incident["cause"], incident["outcome"]) == ("multimodal_marker", "continued")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.real_vllm import checkpoints, checks
 from tests.real_vllm.engines import EngineDied
-from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, victim
 
 LAYERS = 6
@@ -15,7 +15,7 @@ INSIDE = "tests.real_vllm.inside.nan"
 MODULES = ["self_attn.qkv_proj", "self_attn.o_proj", "self_attn.k_norm", "mlp.gate_up_proj"]
 MODULES += ["mlp.down_proj", "input_layernorm", "post_attention_layernorm"]
 WHOLE_PAGES = {"CPU_RIG_WHOLE_PAGES": "1"}
-runners = pytest.mark.parametrize("runner", [V1_17, V2_35])
+runners = pytest.mark.parametrize("runner", [V1_17, V2_36])
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def assert_other_births_are_placed(engine):
     assert [each["position"] for each in found[2:]] == [5] * len(layers)
 
 
-@pytest.mark.parametrize("runner", [V1_17, V1_24, V2_24, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V1_24, V2_24, V2_36])
 def test_a_nan_weight_is_named(deep, runner):
     engine = deep(runner)
     found = assert_weights_are_named(engine, weight_sweep())

@@ -7,7 +7,7 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.other_checkpoints import IMAGE_MARKER, llava
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.traffic import bystander, planted, victim
 
 MODELS = "tests.real_vllm.inside.models"
@@ -79,13 +79,13 @@ def test_id_v_in_a_v2_kernel_does_not_reach_the_next_requests_row(start, fields,
     def neighbours(engine):
         return [sample.token_ids for sample in engine.run(*batch)[::2]]
 
-    assert neighbours(start(V2_35, model=llava())) != [[0], [0]]
-    engine = start(V2_35, "drop", model=llava())
+    assert neighbours(start(V2_36, model=llava())) != [[0], [0]]
+    engine = start(V2_36, "drop", model=llava())
     assert neighbours(engine) == [[0], [0]]
     assert checks.only_incident(engine.trace, faulty)["outcome"] == outcome
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_a_position_past_the_rotary_table_fails_only_its_request(start, alone, runner):
     options = {
         "hf_overrides": {"max_position_embeddings": 32},
@@ -102,21 +102,21 @@ def test_a_position_past_the_rotary_table_fails_only_its_request(start, alone, r
 def test_a_fused_lookup_is_checked_like_the_layer_that_it_passes_by(start, alone):
     options = {"before_start": f"{MODELS}:with_a_fused_lookup"}
     faulty = planted("input", 2**31 - 1)
-    assert checks.symptom(start(V2_35, **options), faulty) == "signal"
+    assert checks.symptom(start(V2_36, **options), faulty) == "signal"
 
-    engine = start(V2_35, "drop", **options)
-    (hop,) = assert_fails_alone(engine, faulty, alone(V2_35, bystander()))["hops"]
+    engine = start(V2_36, "drop", **options)
+    (hop,) = assert_fails_alone(engine, faulty, alone(V2_36, bystander()))["hops"]
     assert hop["function"] == "fused_embed_norm"
 
 
 def test_strict_mode_stops_an_engine_whose_embedding_is_seen_not_to_be_checked(start):
     direct = f"{MODELS}:with_a_lookup_that_no_probe_knows"
-    engine = start(V2_35, "drop", {"TOKENSAN_STRICT": "1"}, before_start=direct)
+    engine = start(V2_36, "drop", {"TOKENSAN_STRICT": "1"}, before_start=direct)
     assert checks.symptom(engine, bystander(max_tokens=16)) == "EngineStopped"
     assert "embedding: it did not run in the first steps" in engine.log.read_text()
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_an_index_error_that_no_probe_explains_is_not_reported_as_clean(start, runner):
     neighbour, faulty = bystander(), planted("crash", 99)
     engine = start(runner, "drop")

@@ -7,7 +7,7 @@ import pytest
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import OFFLINE
-from tests.real_vllm.rig import DEVICE_PATH, PATIENCE, V1_17, V2_35
+from tests.real_vllm.rig import DEVICE_PATH, PATIENCE, V1_17, V2_36
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, planted, trigger_b
 
@@ -37,7 +37,7 @@ def assert_crashes_a_stage(engine, faulty):
     engine.close()
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 class TestPipeline:
     sampled = planted("sampled", SMALL_VOCAB)
     broken_row = planted("logits", "nan")
@@ -72,11 +72,11 @@ class TestPipeline:
 def test_batch_sharded_sampling_has_its_ids_guarded_and_says_that_its_logits_are_not(start, alone):
     options = {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}
     faulty = planted("sampled", SMALL_VOCAB)
-    _, sample = start(V2_35, **options).run(bystander(max_tokens=4), faulty)
+    _, sample = start(V2_36, **options).run(bystander(max_tokens=4), faulty)
     assert (sample.finish_reason, sample.token_ids[2]) == ("length", SMALL_VOCAB)
 
-    engine = start(V2_35, "drop", **options)
-    assert assert_fails_alone(engine, faulty, alone(V2_35, bystander())) == {0, 1}
+    engine = start(V2_36, "drop", **options)
+    assert assert_fails_alone(engine, faulty, alone(V2_36, bystander())) == {0, 1}
     checks.assert_guard_is_sound(engine.trace)
 
     assert set(checks.unguarded(engine.trace)) == {
@@ -88,20 +88,20 @@ def test_batch_sharded_sampling_has_its_ids_guarded_and_says_that_its_logits_are
 @pytest.mark.parametrize("options", [TWO_REPLICAS, IN_LOCKSTEP], ids=["independent", "lockstep"])
 class TestDataParallelServer:
     def test_a_bad_id_on_one_replica_stops_a_stock_server(self, tmp_path, options):
-        with Server(V2_35, tmp_path, **options) as server:
+        with Server(V2_36, tmp_path, **options) as server:
             assert server.complete(planted("sampled", SMALL_VOCAB), replica=1).status == 500
             server.exit_status()
         assert "IndexError" in server.log.read_text()
 
     def test_a_fault_on_either_replica_fails_alone(self, tmp_path, alone, options):
         environment = DEVICE_PATH | {"TOKENSAN_STRICT": "1"}
-        with Server(V2_35, tmp_path, "drop", environment=environment, **options) as server:
+        with Server(V2_36, tmp_path, "drop", environment=environment, **options) as server:
             for replica in (0, 1):
                 faulty = planted("sampled", SMALL_VOCAB)
                 assert server.complete(faulty, replica=replica).status == 500
             answers = [server.complete(bystander(), replica=each).token_ids for each in (0, 1)]
             assert server.listening_addresses() == {"127.0.0.1"}
-        assert answers == [alone(V2_35, bystander())] * 2
+        assert answers == [alone(V2_36, bystander())] * 2
         incidents = server.trace.incidents()
         assert [incident["outcome"] for incident in incidents] == ["request_failed"] * 2
         assert len({incident["hops"][0]["pid"] for incident in incidents}) == 2

@@ -4,7 +4,7 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
-from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, planted
 
 AT = 2
@@ -37,23 +37,23 @@ def case(runner, fault, features, stock, marks=()):
 
 
 CASES = [
-    case(V2_35, "V", "", "IndexError"),
-    case(V2_35, "-1", "", "IndexError"),
-    case(V2_35, "2^40", "logprobs", "wild"),
-    case(V2_35, "nan-row", "logprobs", "junk"),
-    case(V2_35, "masked-row", "", "junk"),
-    case(V2_35, "one-inf", "sync", "junk"),
-    case(V2_35, "V", "draft logprobs", "junk"),
-    case(V2_35, "2^40", "draft logprobs", "wild", pytest.mark.wide),
-    case(V2_35, "nan-row", "draft", "IndexError"),
-    case(V2_35, "-1", "eagle", "IndexError"),
-    case(V2_35, "garbage", "eagle", "wild", pytest.mark.wide),
-    case(V2_35, "masked-row", "eagle logprobs", "junk", pytest.mark.wide),
-    case(V2_35, "V", "tp2", "junk"),
-    case(V2_35, "-1", "tp2 draft", "junk"),
-    case(V2_35, "nan-row", "tp2", "junk", pytest.mark.wide),
-    case(V2_35, "V", "eagle triton", "IndexError"),
-    case(V2_35, "one-nan", "triton", "junk"),
+    case(V2_36, "V", "", "IndexError"),
+    case(V2_36, "-1", "", "IndexError"),
+    case(V2_36, "2^40", "logprobs", "wild"),
+    case(V2_36, "nan-row", "logprobs", "junk"),
+    case(V2_36, "masked-row", "", "junk"),
+    case(V2_36, "one-inf", "sync", "junk"),
+    case(V2_36, "V", "draft logprobs", "junk"),
+    case(V2_36, "2^40", "draft logprobs", "wild", pytest.mark.wide),
+    case(V2_36, "nan-row", "draft", "IndexError"),
+    case(V2_36, "-1", "eagle", "IndexError"),
+    case(V2_36, "garbage", "eagle", "wild", pytest.mark.wide),
+    case(V2_36, "masked-row", "eagle logprobs", "junk", pytest.mark.wide),
+    case(V2_36, "V", "tp2", "junk"),
+    case(V2_36, "-1", "tp2 draft", "junk"),
+    case(V2_36, "nan-row", "tp2", "junk", pytest.mark.wide),
+    case(V2_36, "V", "eagle triton", "IndexError"),
+    case(V2_36, "one-nan", "triton", "junk"),
     case(V2_24, "V", "logprobs", "IndexError"),
     case(V2_24, "-1", "eagle", "IndexError"),
     case(V2_24, "nan-row", "eagle", "IndexError"),
@@ -100,7 +100,7 @@ class TestPlantedFault:
             assert incident["value"] == faulty["vllm_xargs"]["fault_value"]
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 class TestBadIdOnRankOneOnly:
     # The true token is in rank 1's half of the embedding, so that rank's fault loses it.
     faulty = planted("sampled", SMALL_VOCAB, at=1, rank=1)

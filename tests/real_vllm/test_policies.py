@@ -5,7 +5,7 @@ import pytest
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import EngineDied
-from tests.real_vllm.rig import RUNNERS, V1_17, V1_24, V2_35
+from tests.real_vllm.rig import RUNNERS, V1_17, V1_24, V2_36
 from tests.real_vllm.traffic import bystander, planted, trigger_a
 
 V = SMALL_VOCAB
@@ -74,7 +74,7 @@ def test_assert_stops_on_trigger_a(start):
     assert checks.only_incident(engine.trace, faulty)["cause"] == "all_masked_logits"
 
 
-@pytest.mark.parametrize("runner", [V1_17, V1_24, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V1_24, V2_36])
 class TestBadIdAfterAcceptedDrafts:
     """With every draft accepted, output position 3 is the third of its sampled row."""
 

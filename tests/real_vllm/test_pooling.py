@@ -7,7 +7,7 @@ import pytest
 from tests.real_vllm import checks
 from tests.real_vllm.engines import EngineDied
 from tests.real_vllm.other_checkpoints import POSITIONS, bert
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.servers import Server
 
 EMBED, SCORE = (f"tests.real_vllm.inside.pooling:{name}" for name in ("embed", "score"))
@@ -21,7 +21,7 @@ def close_to(vectors):
     return [pytest.approx(vector, abs=1e-5) for vector in vectors]
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_an_offline_caller_gets_nan_for_a_failed_text_alone(start, runner):
     stock = start(runner, None, LONG_CONTEXT, model=bert())
     expected = stock.call(EMBED, texts=CLEAN)
@@ -49,7 +49,7 @@ def test_an_offline_caller_gets_nan_for_a_failed_text_alone(start, runner):
 
 def test_an_http_client_gets_an_error_and_the_server_goes_on(tmp_path):
     """The control is the stock engine above, which dies of the same text."""
-    with Server(V2_35, tmp_path, "drop", environment=LONG_CONTEXT, model=bert()) as server:
+    with Server(V2_36, tmp_path, "drop", environment=LONG_CONTEXT, model=bert()) as server:
         before = server.post("/v1/embeddings", {"input": CLEAN})
         status, body = server.post("/v1/embeddings", {"input": [CLEAN[0], PAST_ITS_PADDING]})
         after = server.post("/v1/embeddings", {"input": CLEAN})

@@ -4,7 +4,7 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
-from tests.real_vllm.rig import RUNNERS, V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.rig import RUNNERS, V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, planted
 
 PROMPT = list(range(300, 334))  # two full blocks, and two tokens
@@ -58,8 +58,8 @@ def test_a_later_request_gets_the_tokens_of_a_fresh_server(start, alone, runner,
         (V1_17, "drop", {"drafter": "draft_model", "async_scheduling": False}),
         (V1_24, "drop", {"drafter": "draft_model"}),
         (V2_24, "clamp", {}),
-        (V2_35, "drop", {"drafter": "draft_model"}),
-        (V2_35, "clamp", {"async_scheduling": False}),
+        (V2_36, "drop", {"drafter": "draft_model"}),
+        (V2_36, "clamp", {"async_scheduling": False}),
     ],
     ids=str,
 )
@@ -79,7 +79,7 @@ def test_requests_that_already_hold_the_blocks_are_recomputed(
     checks.only_incident(engine.trace, faulty)
 
 
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_a_follow_up_to_a_clamped_answer_gets_the_tokens_of_a_fresh_server(start, alone, runner):
     engine = start(runner, "clamp")
     prompt = PROMPT[:28]

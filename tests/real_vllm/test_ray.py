@@ -13,7 +13,7 @@ from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import Sample
 from tests.real_vllm.rig import (
     PATIENCE,
-    V2_35,
+    V2_36,
     Trace,
     engine_options,
     importable_from_checkout,
@@ -21,7 +21,7 @@ from tests.real_vllm.rig import (
 )
 from tests.real_vllm.traffic import bystander, planted
 
-RIG = V2_35.rig
+RIG = V2_36.rig
 HOSTS = ["host-a", "host-b"]
 # In a PID namespace, all of Ray's processes end with the first one.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
@@ -54,11 +54,11 @@ def run_on_ray(folder, *requests):
 def test_each_host_writes_its_own_trace_and_explain_merges_them(tmp_path, start, alone):
     faulty = planted("sampled", SMALL_VOCAB)
     # The control has the same two ranks without Ray, which takes most of a minute to start.
-    assert checks.symptom(start(V2_35, tensor_parallel_size=2), faulty) == "junk"
+    assert checks.symptom(start(V2_36, tensor_parallel_size=2), faulty) == "junk"
 
     unharmed, failed = run_on_ray(tmp_path, bystander(), faulty)
     checks.assert_failed_by_guard(failed)
-    assert unharmed.token_ids == alone(V2_35, bystander())
+    assert unharmed.token_ids == alone(V2_36, bystander())
     for host in HOSTS:
         trace = Trace(RIG, tmp_path / host)
         checks.assert_guard_is_sound(trace)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.real_vllm import checkpoints
 from tests.real_vllm.checkpoints import tokenizer
-from tests.real_vllm.rig import PATIENCE, V1_17, V2_35
+from tests.real_vllm.rig import PATIENCE, V1_17, V2_36
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import planted, victim
 
@@ -38,11 +38,11 @@ OTHERS = (
 
 def with_every_route(runner, folder, policy, **options):
     variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "TOKENSAN_RECOVER": "1"}
-    options |= {"enable_scale_out": True} if runner == V2_35 else {}
+    options |= {"enable_scale_out": True} if runner == V2_36 else {}
     return Server(runner, folder, policy, environment=variables, served_model_name="m", **options)
 
 
-@pytest.fixture(scope="module", params=[V1_17, V2_35], ids=str)
+@pytest.fixture(scope="module", params=[V1_17, V2_36], ids=str)
 def server(request, tmp_path_factory):
     with with_every_route(request.param, tmp_path_factory.mktemp("server"), "drop") as server:
         yield server
@@ -117,7 +117,7 @@ def test_a_healed_stream_has_each_undisturbed_token_once(server):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 def test_stock_vllm_answers_the_same_faults_with_status_200(runner, tmp_path):
     with with_every_route(runner, tmp_path, None) as stock:
         offered = stock.post("/openapi.json", None)[1]["paths"].keys() & SAMPLING.keys()
@@ -127,7 +127,7 @@ def test_stock_vllm_answers_the_same_faults_with_status_200(runner, tmp_path):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("runner", [V1_17, V2_35])
+@pytest.mark.parametrize("runner", [V1_17, V2_36])
 @pytest.mark.parametrize("policy", [None, "drop"])
 def test_anthropics_route_reports_a_broken_model(runner, policy, tmp_path):
     """No parameter of this route can make a fault."""

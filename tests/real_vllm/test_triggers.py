@@ -3,7 +3,7 @@
 import pytest
 
 from tests.real_vllm import checks
-from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_35
+from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, trigger_a, trigger_b, trigger_c
 
 SYNC = {"async_scheduling": False}
@@ -40,8 +40,8 @@ CASES = [
     case("B-draft", V1_24, trigger_b(), "junk", drafter="draft_model"),
     case("C-eagle", V1_24, trigger_c(), "junk", "second", drafter="eagle"),
     case("B-eagle", V2_24, trigger_b(), "junk", drafter="eagle"),
-    case("B-no-drafter", V2_35, trigger_b(), "junk", "second"),
-    case("B-draft", V2_35, trigger_b(), "junk", drafter="draft_model"),
+    case("B-no-drafter", V2_36, trigger_b(), "junk", "second"),
+    case("B-draft", V2_36, trigger_b(), "junk", drafter="draft_model"),
 ]
 
 

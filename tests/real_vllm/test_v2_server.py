@@ -4,7 +4,7 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB, tokenizer
-from tests.real_vllm.rig import V2_24, V2_35
+from tests.real_vllm.rig import V2_24, V2_36
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, long_bystander, planted
 
@@ -12,7 +12,7 @@ LENGTH = 40  # The interpreter makes a step of this runner several times slower 
 
 
 def test_one_bad_id_stops_a_stock_server_with_exit_status_0(tmp_path):
-    with Server(V2_35, tmp_path) as server:
+    with Server(V2_36, tmp_path) as server:
         faulty = planted("sampled", SMALL_VOCAB)
         streamed, failed = server.complete_beside(long_bystander(), faulty)
         assert (failed.status, streamed.error["code"]) == (500, 500)
@@ -49,7 +49,7 @@ def assert_contained(server, alone, faulty):
 
     assert failed.status == (200 if faulty.get("stream") else 500)
     assert failed.error["code"] == 500
-    assert (streamed.error, streamed.token_ids) == (None, alone(V2_35, neighbour))
+    assert (streamed.error, streamed.token_ids) == (None, alone(V2_36, neighbour))
     assert failed.ended_at < streamed.ended_at, "the two requests did not overlap"
     (incident,) = server.trace.incidents(faulty["request_id"])
     assert incident["outcome"] == "request_failed"
@@ -74,7 +74,7 @@ class TestPluginWithNoWrapper:
     @classmethod
     def server(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("server")
-        with Server(V2_35, folder, "drop", wrapped=False, drafter="draft_model") as server:
+        with Server(V2_36, folder, "drop", wrapped=False, drafter="draft_model") as server:
             yield server
 
     @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ class TestPluginWithNoWrapper:
 @pytest.mark.wide  # test_planted_faults.py has two ranks offline.
 def test_a_wrapped_server_with_two_ranks_has_one_incident_for_one_fault(tmp_path, alone):
     spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # what `vllm serve` does by default
-    with Server(V2_35, tmp_path, "drop", environment=spawn, tensor_parallel_size=2) as server:
+    with Server(V2_36, tmp_path, "drop", environment=spawn, tensor_parallel_size=2) as server:
         assert_contained(server, alone, planted("sampled", SMALL_VOCAB))
         assert_contained(server, alone, planted("logits", "nan", stream=True))
     assert {report["rank"] for report in server.trace.records("probes_attached")} >= {0, 1}

@@ -4,7 +4,7 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.engines import EngineDied
-from tests.real_vllm.rig import V1_17, V2_35
+from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.traffic import bystander, planted
 
 INSIDE = "tests.real_vllm.inside.warm_up"
@@ -16,7 +16,7 @@ SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 32}
     [
         pytest.param(V1_17, {"drafter": "eagle"}, id=str(V1_17)),
         # With this, made-up requests take the path of real ones.
-        pytest.param(V2_35, {"kernel_config": {"enable_jit_warmup": True}}, id=str(V2_35)),
+        pytest.param(V2_36, {"kernel_config": {"enable_jit_warmup": True}}, id=str(V2_36)),
     ],
 )
 def test_nan_in_the_warm_up_is_no_fault_but_in_a_request_it_is(start, alone, runner, options):

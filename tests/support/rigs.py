@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "0.17.1": Recipe("vllm", "0.17.1", ["triton==3.6.0", "transformers==4.57.*"]),
+    "0.36.0": Recipe("vllm", "0.36.0", ["triton==3.9.0", "transformers==5.25.*", "ray"]),
     "0.35.0": Recipe("vllm", "0.35.0", ["triton==3.9.0", "transformers==5.25.*", "ray"]),
     "0.24.0": Recipe("vllm", "0.24.0", ["triton==3.6.0"]),
     "sglang": Recipe(

@@ -5,9 +5,9 @@ import sys
 
 import torch
 from PIL import Image
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from tests.real_vllm.checkpoints import HIDDEN
 
@@ -28,14 +28,23 @@ def run(llm, requests, step_limit=STEP_LIMIT):
             waiting.remove(request)
             name = request["request_id"]
             lora = request.get("lora") and LoRARequest(*request["lora"])
-            engine.add_request(name, _prompt(request), _sampling_params(request), lora_request=lora)
-            running[name], results[name] = request, [_sample(None)]
+            params = (
+                _pooling_params
+                if engine.model_config.runner_type == "pooling"
+                else _sampling_params
+            )(request)
+            engine.add_request(name, _prompt(request), params, lora_request=lora)
+            running[name], results[name] = (
+                request,
+                [_sample(None) for _ in range(request.get("n", 1))],
+            )
         for name in [name for name, one in running.items() if one.get("abort_at") == step]:
             engine.abort_request([name])
-            results[name][0]["finish_reason"] = "abort"
+            for sample in results[name]:
+                sample["finish_reason"] = sample["finish_reason"] or "abort"
             del running[name]
         for output in engine.step() if running else ():
-            results[output.request_id] = _samples(output)
+            _merge(results[output.request_id], output, running[output.request_id].get("stream"))
             if output.finished:
                 del running[output.request_id]
         if not waiting and not running:
@@ -80,6 +89,11 @@ def blocks_in_use(llm):
     return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()  # One block is reserved.
 
 
+def forget_prefixes(llm):
+    """Empties the prefix cache on the device, and leaves what has been offloaded."""
+    return llm.reset_prefix_cache()
+
+
 def counters(llm):
     return {one.name: one.value for one in llm.get_metrics() if hasattr(one, "value")}
 
@@ -108,23 +122,50 @@ def _prompt(request):
     if "embeds" in request:  # of that many positions
         seeded = torch.Generator().manual_seed(0)
         return {"prompt_embeds": torch.randn(request["embeds"], HIDDEN, generator=seeded)}
-    if "image" not in request:
-        return request["prompt"]
-    image = Image.new("RGB", (16, 16), request["image"])  # of one colour
-    return {"prompt": request["prompt"], "multi_modal_data": {"image": image}}
+    prompt = {
+        "prompt" if isinstance(request["prompt"], str) else "prompt_token_ids": request["prompt"]
+    }
+    if "image" in request:  # of one colour
+        prompt["multi_modal_data"] = {"image": Image.new("RGB", (16, 16), request["image"])}
+    return prompt | {key: request[key] for key in ["cache_salt"] if key in request}
+
+
+def _pooling_params(request):
+    return PoolingParams(task="embed", extra_kwargs=request.get("vllm_xargs"))
 
 
 def _sampling_params(request):
     harness_keys = ("request_id", "prompt", "join_at", "abort_at", "lora", "image", "embeds")
     fields = {key: value for key, value in request.items() if key not in harness_keys}
+    fields.pop("cache_salt", None)
+    if fields.pop("stream", False):
+        fields["output_kind"] = RequestOutputKind.DELTA
     fields["extra_args"] = fields.pop("vllm_xargs", None)
     if "structured_outputs" in fields:
         fields["structured_outputs"] = StructuredOutputsParams(**fields["structured_outputs"])
     return SamplingParams(**fields)
 
 
+def _merge(samples, output, is_delta):
+    """An output holds only those of a request's samples that have news."""
+    indices = [each.index for each in output.outputs] if isinstance(output.outputs, list) else [0]
+    for index, sample in zip(indices, _samples(output), strict=True):
+        for part in ("token_ids", "logprobs") if is_delta else ():
+            sample[part] = samples[index].get(part, []) + sample[part]
+        samples[index] = sample
+
+
 def _samples(output):
-    return [_sample(sample, output.num_cached_tokens) for sample in output.outputs]
+    if not isinstance(output.outputs, list):
+        end = "error" if getattr(output, "error", None) else "stop"
+        pooled = {
+            "embedding": output.outputs.data.tolist(),
+            "cached_tokens": output.num_cached_tokens,
+        }
+        return [{"token_ids": [], "finish_reason": end, **pooled}]
+    rows = zip(output.prompt_token_ids or (), output.prompt_logprobs or (), strict=False)
+    scores = {"prompt_logprobs": [row[token].logprob for token, row in rows if row]}
+    return [_sample(sample, output.num_cached_tokens) | scores for sample in output.outputs]
 
 
 def _sample(sample, cached_tokens=0):

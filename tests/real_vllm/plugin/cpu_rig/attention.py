@@ -1,6 +1,7 @@
 """Paged attention in plain PyTorch, one request at a time."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -39,13 +40,17 @@ class RigBuilder(backend.AttentionMetadataBuilder):
 
 
 class RigAttention(backend.AttentionImpl):
-    def __init__(self, num_heads, head_size, scale, num_kv_heads=None, *args, **kwargs):
+    def __init__(
+        self, num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window,
+        kv_cache_dtype, logits_soft_cap=None, attn_type="decoder", *args, **kwargs,
+    ):  # fmt: skip
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
         self.num_kv_heads = num_kv_heads or num_heads
-        self.kv_cache_dtype = "auto"
-        self.is_encoder = "encoder_only" in (*args, kwargs.get("attn_type"))
+        self.window = sliding_window or sys.maxsize
+        self.kv_cache_dtype = kv_cache_dtype
+        self.is_encoder = attn_type == "encoder_only"
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **kwargs):
         output.zero_()
@@ -60,6 +65,8 @@ class RigAttention(backend.AttentionImpl):
         block_size = kv_cache.shape[2]
         (stored,) = torch.where(slots >= 0)
         pairs = torch.cat([key[stored], value[stored]], dim=-1)
+        if self.kv_cache_dtype == "fp8_e5m2":
+            pairs = pairs.to(torch.float8_e5m2).view(kv_cache.dtype)
         kv_cache[slots[stored] // block_size, :, slots[stored] % block_size] = pairs
 
     @graphs.kernel
@@ -78,10 +85,16 @@ class RigAttention(backend.AttentionImpl):
             start, end = starts[row], starts[row + 1]
             if start == end or length == 0:
                 continue
-            blocks = batch.block_table[row, : -(-length // block_size)]
+            first_query = length - (end - start)
+            first_block = max(first_query - self.window + 1, 0) // block_size
+            blocks = batch.block_table[row, first_block : -(-length // block_size)]
             pages = kv_cache[blocks].transpose(0, 1).flatten(1, 2)
-            keys, values = pages[:, :length].chunk(2, dim=-1)
-            visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+            if self.kv_cache_dtype == "fp8_e5m2":
+                pages = pages.view(torch.float8_e5m2).to(query.dtype)
+            positions = torch.arange(first_block * block_size, length)
+            keys, values = pages[:, : len(positions)].chunk(2, dim=-1)
+            distance = torch.arange(first_query, length)[:, None] - positions
+            visible = (distance >= 0) & (distance < self.window)
             attended = scaled_dot_product_attention(
                 query[start:end].transpose(0, 1),
                 keys,
@@ -91,7 +104,7 @@ class RigAttention(backend.AttentionImpl):
                 enable_gqa=True,
             )
             if os.environ.get("CPU_RIG_WHOLE_PAGES"):  # as FlashAttention 3 masks unused slots
-                attended += (0 * pages[:, length:]).sum()
+                attended += (0 * pages[:, len(positions) :]).sum()
             output[start:end] = attended.transpose(0, 1).reshape(output[start:end].shape)
 
 
@@ -100,6 +113,7 @@ class RigBackend(backend.AttentionBackend):
 
     accept_output_buffer = True
     supported_dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    supported_kv_cache_dtypes = ("auto", "fp8_e5m2")
 
     @staticmethod
     def get_name():
@@ -116,6 +130,10 @@ class RigBackend(backend.AttentionBackend):
     @classmethod
     def supports_attn_type(cls, attn_type):
         return attn_type in ("decoder", "encoder_only")
+
+    @classmethod
+    def supports_sliding_window(cls):
+        return True
 
     @classmethod
     def supports_non_causal(cls):

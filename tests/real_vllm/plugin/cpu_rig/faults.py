@@ -1,9 +1,12 @@
 """Plants the faults that no ordinary request provokes, below every probe.
 
-A request asks for one in its `extra_args` (`vllm_xargs` over HTTP):
+A request asks for one in its `extra_args` (`vllm_xargs` over HTTP; `extra_kwargs` if it pools):
 
     fault        logits      every logit of the row becomes `fault_value` ("-inf")
                  logit       one logit of the row becomes `fault_value` ("nan" or "inf")
+                 hidden      the first layer's output for one token becomes it
+                 last_hidden the same for the last layer's, which is not in the KV cache
+                 image       the encoding of the step's first image becomes it
                  sampled     the innermost sampling function gives the id `fault_value`
                  prompt      the worker's copy of the prompt holds it, the scheduler's does not
                  host_row    V1: the host copy of the sampled row becomes [value, -1, -1, ...]
@@ -11,10 +14,10 @@ A request asks for one in its `extra_args` (`vllm_xargs` over HTTP):
                  crash       the sampler gathers by it from a tensor that no probe knows
                  input       V2: it enters the model's inputs after they have been checked
                  padding     V2: likewise, just past the last request of a padded batch
-                 draft       0.35.0: the drafter samples it for each of the request's drafts
-                 query       0.35.0: it is the first of the request's inputs to DFlash
-    fault_at     the output position (for `prompt`, the prompt position); the first from there
-                 on for the two host faults, `input` and `padding`; unused by the last two
+                 draft       0.36.0: the drafter samples it for each of the request's drafts
+                 query       0.36.0: it is the first of the request's inputs to DFlash
+    fault_at     the output position, negative in the prompt (for `prompt`, an index into it); the
+                 first from there on for the host faults, `input` and `padding`; unused by some
     fault_once   if set, a second try at that position is left alone
     fault_rank   if set, other ranks are left alone
 """
@@ -22,6 +25,7 @@ A request asks for one in its `extra_args` (`vllm_xargs` over HTTP):
 import contextlib
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -55,12 +59,40 @@ class Planter:
         self.faults = {}
         self.due = []
         self.speculating = False
+        if runner.model_config.enforce_eager:
+            for name, module in runner.get_model().named_modules():
+                if name.endswith("model.layers.0.mlp"):
+                    module.register_forward_hook(partial(self.break_states, "hidden"))
+                elif name.endswith("model.norm"):
+                    module.register_forward_hook(partial(self.break_states, "last_hidden"))
+                elif name == "multi_modal_projector":
+                    module.register_forward_hook(self.break_image)
+
+    def break_states(self, kind, _module, _inputs, output):
+        if not any(fault.kind == kind for fault in self.faults.values()):
+            return
+        states = output[0] if isinstance(output, tuple) else output
+        request_ids, starts, positions = self.layout()
+        positions = positions if positions.dim() == 1 else positions[0]
+        for row, fault in self.rows_with(kind, request_ids):
+            for token in range(starts[row], starts[row + 1]):
+                if positions[token] == fault.prompt_length + fault.at:
+                    states[token], fault.spent = float(fault.value), fault.once
+
+    def break_image(self, _module, _inputs, output):
+        for _, fault in self.rows_with("image", list(self.faults)):
+            output[0], fault.spent = float(fault.value), fault.once
+
+    def rows_with(self, kind, request_ids):
+        faults = enumerate(map(self.faults.get, request_ids))
+        return [(row, one) for row, one in faults if one and one.kind == kind and not one.spent]
 
     def before_forward(self, scheduler_output):
         for request_id in scheduler_output.finished_req_ids:
             self.faults.pop(request_id, None)
         for request in scheduler_output.scheduled_new_reqs:
-            asked = getattr(request.sampling_params, "extra_args", None) or {}
+            asked = getattr(request.sampling_params, "extra_args", None)
+            asked = asked or getattr(request.pooling_params, "extra_kwargs", None) or {}
             if "fault" not in asked or asked.get("fault_rank", self.rank) != self.rank:
                 continue
             fault = Fault(
@@ -129,6 +161,11 @@ class V1Planter(Planter):
         for name in ("rejection_greedy_sample_kernel", "rejection_random_sample_kernel"):
             run_after_kernel(rejection_sampler, name, self.break_verified)
 
+    def layout(self):
+        runner = self.runner
+        positions = getattr(runner.positions, "gpu", runner.positions)
+        return runner.input_batch.req_ids, runner.query_start_loc.gpu.tolist(), positions
+
     def prepare_step(self, state):
         runner = self.runner
         request_ids = runner.input_batch.req_ids
@@ -184,11 +221,11 @@ class V2Planter(Planter):
         if dflash := sys.modules.get("vllm.v1.worker.gpu.spec_decode.dflash.speculator"):
             run_after_kernel(dflash, "_prepare_dflash_inputs_kernel", self.break_queries)
 
-    def rows_with(self, kind, request_ids):
-        faults = enumerate(map(self.faults.get, request_ids))
-        return [(row, one) for row, one in faults if one and one.kind == kind and not one.spent]
+    def layout(self):
+        return self.batch.req_ids, self.batch.query_start_loc.tolist(), self.batch.positions
 
     def break_inputs(self, batch):
+        self.batch = batch
         for kind in ("input", "padding"):
             for row, fault in self.rows_with(kind, batch.req_ids):
                 start = int(batch.query_start_loc[row])

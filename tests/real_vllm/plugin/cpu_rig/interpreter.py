@@ -5,14 +5,16 @@ import ast
 import numpy as np
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.runtime import interpreter
+from triton.runtime import autotuner, interpreter
 
 
 def install():
     _fold_argmax_over_nan()
     _accept_bool_arguments()
     _make_loop_variables_tensors()
-    _accept_integer_store_masks()
+    _accept_integer_masks()
+    _prepare_kernels()
+    autotuner.Autotuner.prune_configs = lambda self, _: self.configs[:1]  # Nothing can be timed.
     libdevice.isnan = lambda x: x != x
     libdevice.log1p = lambda x: tl.log(1 + x)
 
@@ -65,11 +67,35 @@ def _make_loop_variables_tensors():
     interpreter.ASTTransformer.visit_For = visit_for
 
 
-def _accept_integer_store_masks():
-    store = interpreter.InterpreterBuilder.create_masked_store
+def _prepare_kernels():
+    """The convolution's grid function writes into its arguments, which a compiler ignores. And the
+    linear attention's kernels call `tl.exp` by an alias, which the interpreter does not patch."""
+    init = interpreter.GridExecutor.__init__
+
+    def prepare(self, function, names, grid, *args):
+        for name in ("exp", "exp2", "log", "log2"):
+            if tl.core.is_builtin(function.__globals__.get(name)):
+                function.__globals__[name] = lambda x, name=name: getattr(tl, name)(x)
+        on_a_copy = (lambda arguments: grid(dict(arguments))) if callable(grid) else grid
+        init(self, function, names, on_a_copy, *args)
+
+    interpreter.GridExecutor.__init__ = prepare
+
+
+def _accept_integer_masks():
+    builder = interpreter.InterpreterBuilder
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def as_bool(mask):
+        return interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+
+    def create_masked_load(self, pointers, mask, *args, **kwargs):
+        return load(self, pointers, as_bool(mask), *args, **kwargs)
 
     def create_masked_store(self, pointers, value, mask, *args, **kwargs):
-        mask = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
-        return store(self, pointers, value, mask, *args, **kwargs)
+        return store(self, pointers, value, as_bool(mask), *args, **kwargs)
 
-    interpreter.InterpreterBuilder.create_masked_store = create_masked_store
+    builder.create_masked_load, builder.create_masked_store = (
+        create_masked_load,
+        create_masked_store,
+    )

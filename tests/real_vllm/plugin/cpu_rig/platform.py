@@ -1,5 +1,7 @@
 """An out-of-tree platform whose device is the CPU."""
 
+import importlib
+
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
@@ -22,6 +24,8 @@ class RigPlatform(Platform):
         vllm_config.parallel_config.disable_custom_all_reduce = True
         if vllm_config.parallel_config.data_parallel_size > 1:
             loopback.install()
+        if vllm_config.kv_transfer_config or vllm_config.cache_config.kv_offloading_size:
+            importlib.import_module("cpu_rig.offloading")
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
         if vllm_config.model_config is not None:
@@ -32,6 +36,14 @@ class RigPlatform(Platform):
     @classmethod
     def get_compile_backend(cls):
         return "inductor"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls):
+        return True
+
+    @classmethod
+    def current_device(cls):
+        return torch.device("cpu")
 
     @classmethod
     def opaque_attention_op(cls):
