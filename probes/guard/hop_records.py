@@ -10,6 +10,7 @@ from tokensan.tracer.policies import Stake
 from tokensan.tracer.records import IDS_FIELD, Action, Event
 
 _LOGITS_MAX: dict[int, str] = {Health.ALL_MASKED: "-inf", Health.INFINITE: "inf", Health.NAN: "nan"}
+_FIRST_ID_ONLY = (Event.INDEX, Event.DECODE)  # their findings say nothing of the other ids
 
 
 def hop_records(
@@ -46,6 +47,8 @@ def hop_records(
 
 def _ids_fields(site: Site, finding: Finding, step: StepState) -> dict[str, Any]:
     fields: dict[str, Any] = {IDS_FIELD.get(site.event, "input_ids"): list(finding.window)}
+    if site.event not in _FIRST_ID_ONLY and not 0 <= finding.value < finding.bound:
+        fields.update(bad_ids=finding.bad_ids, bad_range=_bad_range(finding))
     if site.role is Role.CANDIDATE:  # its place in the sampled row tells if the request can go on
         fields["sampled_token_ids"] = list(finding.window)
         fields[IDS_FIELD.get(site.event, "input_ids")] = list(
@@ -67,3 +70,15 @@ def _ids_fields(site: Site, finding: Finding, step: StepState) -> dict[str, Any]
     elif site.role is not Role.INPUT:
         fields["vocab_size"] = finding.bound
     return fields
+
+
+def _bad_range(finding: Finding) -> list[int]:
+    """Return the ends of an interval that holds all the bad ids, as tight as the finding allows."""
+    seen = [each for each in finding.window if not 0 <= each < finding.bound]
+    if finding.bad_ids == 1:
+        return [finding.value, finding.value]
+    if len(seen) == finding.bad_ids and len(finding.window) >= finding.length:
+        return [min(seen), max(seen)]
+    # The kernel's extremes are those of the whole row, and may be valid ids.
+    low = finding.bound if 0 <= finding.low < finding.bound else finding.low
+    return [low, finding.high if finding.high >= finding.bound else -1]

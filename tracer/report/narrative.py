@@ -148,7 +148,10 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
     elif hop["event"] == Event.CRASH:
         value = printable(": ".join(filter(None, (hop.get("error"), hop.get("wording")))))
     else:
-        value = printable(hop["value"]) if is_out_of_range(hop) else "a valid id"
+        unnamed = "another bad id" if hop.get("withheld") else "a valid id"
+        value = printable(hop["value"]) if is_out_of_range(hop) else unnamed
+        if (hop.get("bad_ids") or 0) > 1:
+            remarks.append(_all_bad_ids(hop))
         if hop.get("model_role") == "drafter" and hop["event"] not in _ALWAYS_THE_DRAFTERS:
             remarks.append("drafter")
         if hop.get("slot") in ("prompt", "draft"):
@@ -162,6 +165,11 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
         remarks.append(_ranks(ranks))
     step = "" if hop.get("step") is None else f"step {printable(hop['step'])}"
     return step, printable(hop["event"]), f"{value}  ({'; '.join(remarks)})" if remarks else value
+
+
+def _all_bad_ids(hop: Record) -> str:
+    ends = " and ".join(map(printable, (hop.get("bad_range") or ())[:2]))
+    return f"first of {hop['bad_ids']:,} bad ids" + (f" between {ends}" if ends else "")
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -13,7 +13,7 @@ from tokensan.tracer.records import ABOUT_THE_RUN, Event, Record, is_hop
 INCIDENT_BURST, INCIDENTS_PER_SECOND = 1000, 10  # for each cause and first site
 RECORDS_PER_SITE = 16  # within one incident
 ECHO_BURST, ECHOES_PER_SECOND = 20, 1
-_REMEMBERED_INCIDENTS = 4096
+REMEMBERED_INCIDENTS = 4096
 _REMEMBERED_KINDS = 256  # causes and sites are open-ended: the hook API adds to both
 _COUNTED_BY = ("event", "severity", "cause", "action", "policy", "outcome")
 
@@ -53,7 +53,7 @@ class FloodGate:
     """Admits whole incidents, so that a chain in the trace never lacks a hop."""
 
     def __init__(self) -> None:
-        self._incidents: LRUCache[Hashable, _Incident] = LRUCache(_REMEMBERED_INCIDENTS)
+        self._incidents: LRUCache[Hashable, _Incident] = LRUCache(REMEMBERED_INCIDENTS)
         self._allowances: dict[Hashable, Allowance] = {}
         self._echoes = Allowance(ECHO_BURST, ECHOES_PER_SECOND)
         self._causes: set[str | None] = set()
@@ -81,7 +81,7 @@ class FloodGate:
         return [dict(zip(names, kind, strict=True), count=n) for kind, n in repeats.items()]
 
     def _incident(self, record: Record) -> _Incident:
-        key = _incident_key(record)
+        key = incident_key(record)
         if key in self._incidents:
             return self._incidents[key]
         kind = (record["cause"], record["event"])
@@ -109,7 +109,8 @@ class FloodGate:
         return bool(incident.echoed)
 
 
-def _incident_key(record: Record) -> Hashable:
+def incident_key(record: Record) -> Hashable:
+    """Return what one process's records of one incident have in common, or None."""
     for name in ("probe", "engine_request_id", "request_id", "call_id"):
         if record.get(name) is not None:
             return name, str(record[name]), record.get("id_reuse")

@@ -2,19 +2,26 @@
 
 import math
 import sys
+import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from types import FrameType
 
+from cachetools import LRUCache
 from structlog.processors import JSONRenderer, TimeStamper
 
-from tokensan.tracer.records import IDS_FIELD, TRACEPARENT, Record, is_hop
+from tokensan.tracer.records import IDS_FIELD, TRACEPARENT, Cause, Record, is_hop
 from tokensan.tracer.text import MAX_ID_LENGTH, shortened
+from tokensan.tracer.write.flood import REMEMBERED_INCIDENTS, incident_key
 
 _STACK_DEPTH = 8
 _OWN_MODULES = ("tokensan.tracer.", "tokensan.probes.", "tokensan.kernels.", "structlog.")
-_WITH_IDS = {"value", "min", "max", "input_ids", "sampled_token_ids_head", *IDS_FIELD.values()}
-_WITH_TEXT = {"prompt_token_ids", "constraint_values"}
+_SINGLE_IDS = {"value", "min", "max"}
+_EARLIER_ROW = "sampled_token_ids_head"  # its bad id is an earlier hop's, and not `value`
+_WINDOWS = {"input_ids", _EARLIER_ROW, *IDS_FIELD.values()}
+_PLACEHOLDER = -1
+_CAUSES_OF_TEXT = (Cause.CALLER_SUPPLIED, Cause.DRAFT_VOCAB_MISMATCH)
+WITH_TEXT = {"prompt_token_ids", "constraint_values"}
 _MAX_TEXT = 2048
 _LIMITS = dict.fromkeys(("request_id", "engine_request_id", "request_ids"), MAX_ID_LENGTH)
 _LIMITS["constraint_values"] = 1 << 16  # a replay needs a whole schema
@@ -23,23 +30,56 @@ add_time = TimeStamper("%Y-%m-%dT%H:%M:%S.%f+00:00", utc=True, key="time")
 _render = JSONRenderer()
 
 
-def hide_valid_ids(logger: object, method: str, record: Record) -> Record:
-    """Replace valid ids by null, since they would reveal the user's text.
+class TextHider:
+    """Replaces by null the ids that would reveal the user's text.
 
-    A drafter's table may be smaller than the vocabulary, which then comes as `text_bound`.
+    Ids past a table are text too, if the tokenizer is larger than the table. So only the first
+    bad id is shown. A drafter's hop brings the size of the target's vocabulary as `text_bound`.
     """
-    bound, value = record["bound"] or 0, record["value"]
-    text_bound = max(bound, record.pop("text_bound", 0))
 
-    def shown(id_: object) -> object:
-        if isinstance(id_, list | tuple):
-            return [*map(shown, id_)]
-        is_text = isinstance(id_, int) and 0 <= id_ < text_bound
-        return None if is_text and not (id_ == value and 0 < bound <= value) else id_
+    def __init__(self) -> None:
+        self._first_ids: LRUCache[Hashable, int] = LRUCache(REMEMBERED_INCIDENTS)
+        self._lock = threading.RLock()
 
-    record.update({name: shown(record[name]) for name in _WITH_IDS & record.keys()})
-    record.update(dict.fromkeys(_WITH_TEXT & record.keys()))
-    return record
+    def __call__(self, logger: object, method: str, record: Record) -> Record:
+        bound, value = record["bound"] or 0, record["value"]
+        text_bound = max(bound, record.pop("text_bound", 0))
+        record.update(dict.fromkeys(WITH_TEXT & record.keys()))
+        if self._is_further_text(record):
+            hidden = (_SINGLE_IDS | _WINDOWS | {"bad_range"}) & record.keys()
+            return record | dict.fromkeys(hidden) | {"withheld": True}
+
+        def is_bad(id_: object) -> bool:
+            is_text = isinstance(id_, int) and 0 <= id_ < text_bound
+            return id_ is not None and (not is_text or (id_ == value and 0 < bound <= value))
+
+        for name in _SINGLE_IDS & record.keys():
+            record[name] = record[name] if is_bad(record[name]) else None
+        for name in _WINDOWS & record.keys():
+            row = record[name] if isinstance(record[name], list | tuple) else None
+            first = next(filter(is_bad, row or ()), None) if name == _EARLIER_ROW else value
+            record[name] = row and _only(first if is_bad(first) else None, row)
+        if record.get("bad_range") and not all(map(is_bad, record["bad_range"])):
+            low, high = record["bad_range"]
+            record["bad_range"] = [min(low, bound), max(high, text_bound - 1)]
+        return record
+
+    def _is_further_text(self, record: Record) -> bool:
+        """Return whether a request that went on has brought another id of its text."""
+        value, bound, key = record["value"], record["bound"], incident_key(record)
+        if record["cause"] not in _CAUSES_OF_TEXT or None in (value, bound, key) or value < bound:
+            return False
+        with self._lock:
+            return bool(self._first_ids.setdefault(key, value) != value)
+
+
+def _only(id_: object, row: Iterable[object]) -> list[object]:
+    """Return `row` with its placeholders, the first place of `id_`, and null elsewhere."""
+    shown: list[object] = []
+    for each in row:
+        is_shown = each == _PLACEHOLDER or (each == id_ and each not in shown)
+        shown.append(each if is_shown else None)
+    return shown
 
 
 def keep_valid_ids(logger: object, method: str, record: Record) -> Record:

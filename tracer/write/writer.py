@@ -39,7 +39,7 @@ class _Writer:
         chain: list[Any] = [
             self._add_context,
             processors.add_time,
-            processors.keep_valid_ids if config.record_ids else processors.hide_valid_ids,
+            processors.keep_valid_ids if config.record_ids else processors.TextHider(),
             processors.bound_strings,
             processors.add_stack,
             self._limit,
