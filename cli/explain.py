@@ -10,8 +10,9 @@ import click
 
 from tokensan.cli.traces import Refusal, load_trace, note
 from tokensan.tracer.read.incidents import Trace
-from tokensan.tracer.read.reader import Tally
 from tokensan.tracer.read.schema import seconds
+from tokensan.tracer.read.tally import Tally
+from tokensan.tracer.report.gaps import Gaps
 from tokensan.tracer.report.json_report import render_json
 from tokensan.tracer.report.markdown_report import render_markdown
 from tokensan.tracer.report.overview import Overview
@@ -73,19 +74,20 @@ def explain(
         raise click.UsageError("--since is later than --until")
     tally = Tally()
     trace = load_trace(paths or ("-",), since, until, tally)
+    gaps = list(Gaps(trace, tally, request, to_share=markdown))
     try:
         if as_json:
             incidents = [each for each in trace if request is None or each.concerns(request)]
             found = not all(each.is_notice for each in incidents)
             sys.stdout.buffer.writelines(render_json(incidents))
             sys.stdout.buffer.flush()
-            for warning in Overview((), trace.history).deletions():
-                note(warning)
+            for gap in gaps:
+                note(f"warning: {gap}")
             if request is None and (repeats := trace.history.repeated_faults.total()):
                 note(f"{counted(repeats, 'more fault record')} were counted and not written")
                 found = True
         else:
-            overview = Overview(trace, request=request)
+            overview = Overview(trace, request=request, gaps=gaps, to_share=markdown)
             color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
             _print(
                 render_markdown(overview) if markdown else render_overview(overview, color=color)
@@ -96,15 +98,16 @@ def explain(
     except OSError as error:
         raise Refusal(f"cannot write the report: {error.strerror}") from None
     if check and not found:
-        _refuse_if_in_doubt(trace, tally)
+        _refuse_if_in_doubt(trace, tally, gaps)
     sys.exit(1 if check and found else 0)
 
 
-def _refuse_if_in_doubt(trace: Trace, tally: Tally) -> None:
-    if tally.is_incomplete:
-        raise Refusal("--check cannot pass: some records could not be read")
+def _refuse_if_in_doubt(trace: Trace, tally: Tally, gaps: list[str]) -> None:
+    doubts = ["some records could not be read"] * tally.is_incomplete
     if trace.history.has_failed_probes or tally.probe_warnings:
-        raise Refusal("--check cannot pass: a probe failed, so ids may have passed unchecked")
+        doubts.append("a probe failed, so ids may have passed unchecked")
+    if doubts := doubts + gaps:
+        raise Refusal("--check cannot pass:" + "".join(f"\n  {doubt}" for doubt in doubts))
 
 
 def _has_input() -> bool:

@@ -17,8 +17,7 @@ from tokensan.exporters.outbox import BATCH_SIZE
 from tokensan.exporters.spans import Span
 from tokensan.exporters.stored import StoredSpans
 from tokensan.tracer.read.follow import Follower
-from tokensan.tracer.read.schema import TraceError
-from tokensan.tracer.read.sources import STANDARD_INPUT, files_under
+from tokensan.tracer.read.sources import STANDARD_INPUT, files_in, folders_under
 from tokensan.tracer.text import counted, printable
 
 _POLL_SECONDS = 0.1
@@ -138,8 +137,9 @@ def _open_privately(path: str, flags: int) -> int:
 
 def _is_among(output: str, paths: Iterable[str]) -> bool:
     for path in paths:
-        with contextlib.suppress(OSError, TraceError):
-            files = files_under(path)[0] if os.path.isdir(path) else [path]
+        with contextlib.suppress(OSError):
+            folders = folders_under(path) if os.path.isdir(path) else ()
+            files = [path, *(file for folder in folders for file in files_in(folder)[0])]
             if any(os.path.samefile(file, output) for file in files):
                 return True
     return False

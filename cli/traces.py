@@ -1,13 +1,20 @@
 """Reading a trace on behalf of a command."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 
 import click
 
 from tokensan.tracer.read.incidents import Trace
-from tokensan.tracer.read.reader import Tally, read_records
+from tokensan.tracer.read.limits import GIVE_LESS
+from tokensan.tracer.read.reader import read_records
 from tokensan.tracer.read.schema import TraceError
+from tokensan.tracer.read.tally import Tally
+from tokensan.tracer.report.gaps import unread_fallbacks
+from tokensan.tracer.text import printable
+
+_MAX_HINTS = 8
 
 
 class Refusal(click.ClickException):
@@ -28,10 +35,16 @@ def load_trace(
 ) -> Trace:
     """Read a whole trace, and say what was skipped. A refusal comes before any output."""
     tally = tally or Tally()
+    trace = None
     try:
-        trace = Trace(read_records(paths, tally), since, until)
+        with contextlib.suppress(MemoryError):  # leaving the block frees the records
+            trace = Trace(read_records(paths, tally), since, until)
     except TraceError as error:
-        raise Refusal(str(error)) from None
+        elsewhere = unread_fallbacks(tally, (), since).values()
+        hints = [f"; its records went to {printable(folder, 1000)}" for folder in elsewhere]
+        raise Refusal("".join([str(error), *hints[:_MAX_HINTS]])) from None
+    if trace is None:
+        raise Refusal(f"the input does not fit in this machine's memory; {GIVE_LESS}")
     for message in tally.notes():
         note(message)
     return trace

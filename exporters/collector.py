@@ -45,6 +45,8 @@ from tokensan.exporters.resources import resource_of
 from tokensan.exporters.spans import Span
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+_DEFAULT_TIMEOUT, _GRACE = 10.0, 1.0  # seconds; the SDK's own error says more, if it comes
+_MAX_ABANDONED = 8
 _RETRYING = re.compile(r", retrying in [\d.]+s")
 
 
@@ -98,33 +100,72 @@ class Recorder(IdGenerator):
 
 
 class Collector:
-    """One destination. Its methods raise `ExportError`, and block for the exporter's timeout."""
+    """One destination. Its methods raise `ExportError`, and block for the exporter's timeout.
+
+    The SDK applies that timeout to each read, so an answer that trickles in would never end. A
+    batch is therefore sent from a thread of its own, which is left behind when the time is up.
+    """
 
     def __init__(self, destination: Destination, console: TextIO = sys.stderr) -> None:
-        self._destination = destination
-        self._recorder, self._answers = Recorder(), Answers()
+        self._destination, self._console = destination, console
+        self._recorder = Recorder()
+        self._abandoned: list[threading.Thread] = []
         logging.getLogger("opentelemetry.exporter").addHandler(_complaints)
+        self._connect()
+
+    def send(self, spans: Sequence[Span]) -> None:
+        self._abandoned = [thread for thread in self._abandoned if thread.is_alive()]
+        if len(self._abandoned) >= _MAX_ABANDONED:
+            raise self._error(f"it is still answering {_MAX_ABANDONED} earlier batches")
+        exporter, answers, recorded = self._exporter, self._answers, self._recorder.record(spans)
+        answers.refusal = answers.rejected = None
+        reasons: list[str | None] = []
+        thread = threading.Thread(
+            target=lambda: reasons.append(_export(exporter, recorded)), name="batch", daemon=True
+        )
+        thread.start()
+        thread.join(self._timeout and self._timeout + _GRACE)
+        if not reasons:
+            self._abandoned.append(thread)
+            self._connect()
+            late = f"its answer did not end within the timeout of {self._timeout:g} s"
+            raise self._error(_complaints.by_thread.get(thread.ident, late))
+        if answers.refusal is not None:
+            failure = self._error(answers.refusal)
+            failure.lost = answers.rejected
+            raise failure
+        if reasons[0] is not None:
+            raise self._error(reasons[0])
+
+    def _connect(self) -> None:
+        kind, self._answers = self._destination.kind, Answers()
         try:
-            self._exporter = _exporter(destination.kind, console, self._answers)
+            self._exporter = _exporter(kind, self._console, self._answers)
+            self._timeout = _timeout_of(kind)
         except Exception as error:  # a missing certificate, say, or a timeout that is no number
             raise self._error(f"{type(error).__name__}: {error}") from None
 
-    def send(self, spans: Sequence[Span]) -> None:
-        _complaints.by_thread.pop(threading.get_ident(), None)
-        self._answers.refusal = self._answers.rejected = None
-        try:
-            result = self._exporter.export(self._recorder.record(spans))
-        except Exception as error:
-            raise self._error(f"{type(error).__name__}: {error}") from None
-        if self._answers.refusal is not None:
-            failure = self._error(self._answers.refusal)
-            failure.lost = self._answers.rejected
-            raise failure
-        if result is not SpanExportResult.SUCCESS:
-            raise self._error(_complaints.by_thread.get(threading.get_ident(), "refused"))
-
     def _error(self, reason: str) -> ExportError:
         return ExportError(f"cannot send spans to {self._destination}: {without_secrets(reason)}")
+
+
+def _export(exporter: SpanExporter, spans: Sequence[ReadableSpan]) -> str | None:
+    """Send one batch, and return why that failed, if it did."""
+    try:
+        is_sent = exporter.export(spans) is SpanExportResult.SUCCESS
+        return None if is_sent else _complaints.by_thread.get(threading.get_ident(), "refused")
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        _complaints.by_thread.pop(threading.get_ident(), None)
+
+
+def _timeout_of(kind: str) -> float | None:
+    if kind == "console":
+        return None  # a pager may take its time
+    if kind == "zipkin":
+        return float(os.environ.get("OTEL_EXPORTER_ZIPKIN_TIMEOUT") or _DEFAULT_TIMEOUT)
+    return otlp_timeout(os.environ) or _DEFAULT_TIMEOUT
 
 
 def _exporter(kind: str, console: TextIO, answers: Answers) -> SpanExporter:

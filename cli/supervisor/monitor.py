@@ -4,14 +4,17 @@ import contextlib
 import select
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokensan.cli.supervisor.summary import Summary
 from tokensan.tracer.read.follow import Follower, parse_or_skip
 from tokensan.tracer.records import TRACE_FILE_NAME, Record
 from tokensan.tracer.settings import Settings
-from tokensan.tracer.write import supervisor_link
-from tokensan.tracer.write.writer import warn_once
+from tokensan.tracer.write import fallback, supervisor_link
+from tokensan.tracer.write.rotation.handover import Inbox
+from tokensan.tracer.write.rotation.rotator import Rotator
+from tokensan.tracer.write.writer import max_bytes_of, warn_once
 
 if TYPE_CHECKING:
     from tokensan.exporters.live import LiveExport
@@ -27,12 +30,15 @@ class Monitor:
         self.summary = Summary(config)
         self._config = config
         self._receiver = receiver
-        self._follower = Follower(config.trace_dir / TRACE_FILE_NAME, from_start=False)
+        self._inbox = Inbox(config.trace_dir)
+        live_file = config.trace_dir / TRACE_FILE_NAME
+        self._follower = Follower(live_file, from_start=False, inbox=self._inbox)
         self._export: LiveExport | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
 
     def start(self) -> None:
+        self._inbox.ensure()
         self._thread.start()
 
     def stop(self) -> None:
@@ -44,8 +50,12 @@ class Monitor:
     def finish(self) -> None:
         self._catch_up()
         self._follower.close()
+        self._inbox.close()
+        rotator = Rotator(max_bytes_of(self._config))
+        rotator.start(self._config.trace_dir)  # a process that was killed leaves its own undone
+        rotator.finish()
         with _surviving("the report"):
-            self.summary.print_report()
+            self.summary.print_report(is_complete=not self._inbox.has_missed_a_file)
         if self._export is not None:
             with _surviving("export"):
                 self._export.close(_EXPORT_PATIENCE)
@@ -76,6 +86,8 @@ class Monitor:
             yield from self._follower.poll()
         for record in filter(None, map(parse_or_skip, self._receiver.receive())):
             warn_once("disk", f"warning: {record.pop('disk_problem', None)}")
+            stored_in = record.get("stored_in")
+            fallback.leave_note(self._config, Path(stored_in) if stored_in else None)
             yield record
 
     def _take(self, record: Record) -> None:

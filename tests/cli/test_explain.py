@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import subprocess
 
 import pytest
@@ -241,3 +242,27 @@ def test_damaged_bytes_never_crash_a_report(content, edits):
         start = int(where * len(content))
         content = content[:start] + inserted + content[start + removed :]
     holds_up(content)
+
+
+def test_the_bug_report_names_no_request_host_or_folder():
+    home, client = "/home/Ada King/secret project", "ticket-77"
+    frames = [f"{home}/train.py:6 in main", f"{home}/env/site-packages/vllm/a.py:1 in f"]
+    usual = {"host": "secret-host", "stack": frames, "caller": frames[0]}
+    missing = {"logits": f"cannot import name 'f' from 'a' ({home}/a.py)"}
+    records = [
+        probes(model=f"{home}/weights/", missing=missing, host="secret-host"),
+        probes(adapter="torch", host="secret-too", run_id="secret-run"),
+        record(Event.RUN_START, run_id="secret-run", host="secret-too"),
+        record(Event.DELETED, host="secret-host", count=1),
+        described(client) | {"lora": f"{home}/lora", "endpoint": "/v1/completions"},
+        hop(request=client, **usual),
+        call(**usual),
+        hop(Event.CRASH, None, None, call_id="crash", request_ids=[client], **usual),
+    ]
+    for flags in ([], ["--request", client]):
+        private = explain(records, *flags).stdout
+        assert all(each in private for each in (home, client, "secret-host"))
+        text = explain(records, "--markdown", *flags).stdout
+        assert not re.search("secret|home|Ada|ticket", text)
+        wanted = ["train.py:6 in main", "vllm/a.py:1 in f", "`weights`", "`/v1/completions`"]
+        assert [each for each in wanted if each not in text] == []

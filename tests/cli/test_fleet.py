@@ -9,7 +9,7 @@ import pytest
 from tests.support.bare_guard import configured
 from tests.support.traces import described, explain, hop, jsonl, outcome, record, tokensan
 from tokensan.tracer.records import Event
-from tokensan.tracer.write.writer import emit
+from tokensan.tracer.write.writer import emit, flush
 
 NOW = datetime.now(timezone.utc)
 
@@ -101,6 +101,7 @@ def test_the_report_says_how_many_incidents_rotation_deleted(tmp_path):
             owner = {"engine_request_id": str(number), "cause": "nan_logits"}
             emit(Event.SAMPLER_OUTPUT, "fault", value=9, bound=9, **owner)
             emit(Event.OUTCOME, "fault", outcome="request_failed", **owner)
+        flush()
     report = tokensan("explain", tmp_path).stdout
     deleted, left = (
         int(re.search(each, report)[1]) for each in (r"about (\d+) more", r"\n(\d+) incidents")

@@ -29,7 +29,7 @@ class Received(NamedTuple):
 
 
 class Collector(contextlib.ExitStack):
-    """`manner` is "healthy", "down", "slow", "refusing", "picky" or "moved".
+    """`manner` is "healthy", "down", "slow", "refusing", "picky", "moved" or "trickling".
 
     `tls` is a certificate and its key.
     """
@@ -103,7 +103,16 @@ class Collector(contextlib.ExitStack):
                 request = messages.ExportTraceServiceRequest.FromString(body)
                 taken = self.path == "/v1/traces" and take(request, self.headers.items())
                 status = 302 if collector.manner == "moved" else 200 if taken else 401
-                self.reply(status, collector._answer().SerializeToString())
+                if collector.manner == "trickling":
+                    self.trickle()
+                else:
+                    self.reply(status, collector._answer().SerializeToString())
+
+            def trickle(self):
+                with contextlib.suppress(OSError):
+                    self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Endless: ")
+                    while not collector._closing.wait(0.02):
+                        self.wfile.write(b"x")
 
             def do_GET(self):
                 self.reply(200, b"")

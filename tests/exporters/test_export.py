@@ -157,3 +157,10 @@ def test_spans_that_the_collector_did_not_take_are_not_reported_as_sent(protocol
     with Collector(protocol, manner) as collector:
         result = tokensan("export", "plain.jsonl", **collector.variables)
     assert result.exit_code == 1 and reason in result.stderr
+
+
+def test_an_answer_that_trickles_in_ends_at_the_timeout():
+    with Collector("http/protobuf", "trickling") as collector:
+        variables = collector.variables | {"OTEL_EXPORTER_OTLP_TIMEOUT": "500"}
+        result = tokensan("export", "plain.jsonl", **variables)
+    assert result.exit_code == 1 and "did not end within the timeout of 0.5 s" in result.stderr

@@ -150,3 +150,18 @@ def test_a_stuck_collector_holds_a_bounded_queue_and_every_loss_is_counted(monke
         spans.close(0)
         assert lost == [2] * 45 + [10]
         wait_until(lambda: collector.headers)  # it has read its endpoint from the environment
+
+
+def test_a_trickling_answer_is_a_counted_loss_and_the_next_incident_is_sent(monkeypatch):
+    lost = []
+    with Collector("http/protobuf", "trickling") as collector:
+        for name, value in (collector.variables | {"OTEL_EXPORTER_OTLP_TIMEOUT": "1000"}).items():
+            monkeypatch.setenv(name, value)
+        spans = LiveSpans([Destination("http/protobuf", "")], lambda count, why: lost.append(count))
+        spans.feed(hop("lost"))
+        spans.close(TIMEOUT)
+        collector.manner = "healthy"
+        spans.feed(hop("sent"))
+        spans.close(TIMEOUT)
+    assert lost == [2]
+    assert [span.tags["gen_ai.request.id"] for span in collector.named("incident")] == ["sent"]

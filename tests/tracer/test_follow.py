@@ -6,6 +6,7 @@ from tokensan.tracer.read import follow
 from tokensan.tracer.read.follow import Follower
 from tokensan.tracer.records import TRACE_FILE_NAME
 from tokensan.tracer.write import trace_file
+from tokensan.tracer.write.rotation.rotator import Rotator
 
 
 def line(step, **fields):
@@ -21,7 +22,8 @@ def steps(follower):
 def test_rotation_neither_loses_nor_repeats_a_record(tmp_path, name):
     follower, seen = Follower(tmp_path / name), []
     for step in range(300):
-        trace_file.append(tmp_path, line(step, kept=step < 3), max_bytes=4000)
+        trace_file.append(tmp_path, line(step, kept=step < 3))
+        Rotator(max_bytes=4000).rotate(tmp_path)
         if step % 13 == 0:
             seen += steps(follower)
     assert seen + steps(follower) == list(range(300))
@@ -44,14 +46,14 @@ def test_a_run_folder_that_appears_later_is_followed(tmp_path):
     follower = Follower(tmp_path)
     assert steps(follower) == []
     (tmp_path / "run").mkdir()
-    trace_file.append(tmp_path / "run", line(1), 2000)
+    trace_file.append(tmp_path / "run", line(1))
     assert steps(follower) == [1]
 
 
 def test_earlier_records_can_be_left_out_and_truncation_is_noticed(tmp_path):
-    trace_file.append(tmp_path, line(1), 2000)
+    trace_file.append(tmp_path, line(1))
     follower = Follower(tmp_path, from_start=False)
-    trace_file.append(tmp_path, line(2), 2000)
+    trace_file.append(tmp_path, line(2))
     assert steps(follower) == [2]
     (tmp_path / TRACE_FILE_NAME).write_bytes(line(3))
     assert steps(follower) == [3]

@@ -1,5 +1,6 @@
 import bz2
 import codecs
+import csv
 import functools
 import gzip
 import io
@@ -7,15 +8,17 @@ import json
 import lzma
 import subprocess
 import sys
+import tarfile
 import zipfile
-from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.traces import FIXTURE, hop, jsonl, tokensan
-from tokensan.tracer.read.lines import MAX_LINE_LENGTH, parse_line, search
+from tokensan.tracer.read import splitting
+from tokensan.tracer.read.limits import MAX_LINE_LENGTH
+from tokensan.tracer.read.lines import Scanner, parse_line
 from tokensan.tracer.read.reader import Tally, TraceError, read_records
 from tokensan.tracer.records import COMMON_FIELDS
 
@@ -28,7 +31,35 @@ def each_line(change):
     return "".join(change(line) + "\n" for line in LINES).encode()
 
 
+def as_csv(**dialect):
+    table = io.StringIO()
+    rows = [("2026-01-01 00:00:00.000", f"(pid=7) {line}\n", "pod/a") for line in LINES]
+    csv.writer(table, **dialect).writerows([("@timestamp", "@message", "@logStream"), *rows])
+    return table.getvalue()
+
+
+def as_tar():
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        archive.add(FIXTURE, "traces/run/recovered_chain_trace.jsonl")
+    return packed.getvalue()
+
+
+EVENTS = {"events": [{"timestamp": 1, "message": line} for line in LINES], "nextToken": "f/1"}
+INSIGHTS = {"results": [[{"field": "@message", "value": line}] for line in LINES]}
 FORMS = {
+    "csv": as_csv().encode(),
+    "a spreadsheet's csv": ("sep=;\r\n" + as_csv(delimiter=";")).encode("utf-8-sig"),
+    "a spreadsheet's unicode text": as_csv(delimiter="\t").encode("utf-16"),
+    "a cloud's events": json.dumps(EVENTS).encode(),
+    "a cloud's events, indented": json.dumps(EVENTS, indent=4).encode(),
+    "a cloud's query results": json.dumps(INSIGHTS, indent=4).encode(),
+    "tar": as_tar(),
+    "journalctl": each_line(lambda line: f"Jan 05 09:15:00 gpu-1 tokensan[812]: {line}"),
+    "docker compose": each_line(lambda line: f"chat-1  | (EngineCore pid=7) {line}"),
+    "kubectl --prefix": each_line(lambda line: f"[pod/chat-0/vllm] 2026-01-01T00:00:00Z {line}"),
+    "ray": each_line(lambda line: f"(Worker pid=7, ip=::1) {line} [repeated 2x across cluster]"),
+    "grep": each_line(lambda line: f"run/recovered_chain_trace.jsonl:12:{line}"),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "bom": TEXT.encode("utf-8-sig"),
@@ -142,6 +173,33 @@ def test_deep_nesting_is_a_damaged_line(read, depth):
     assert records == RECORDS and "1 cut, damaged or oversized line" in notes
 
 
+def test_an_export_that_is_too_long_for_one_piece_is_read_entry_by_entry(read, monkeypatch):
+    monkeypatch.setattr(splitting, "MAX_LINE_LENGTH", len(TEXT) // 2)
+    records, notes = read(FORMS["a cloud's events, indented"])
+    assert records == RECORDS and "damaged" not in notes
+
+
+def printed(*arguments):
+    return tokensan(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (lambda: printed("explain", FIXTURE, "--json"), "output of `tokensan explain --json`"),
+        (lambda: json.dumps({"incidents": [{"hops": RECORDS}]}, indent=2), "explain --json"),
+        (lambda: '{"data":[{"traceID":"1f","spans":[]}]}', "spans for Jaeger"),
+        (lambda: ",".join(COMMON_FIELDS) + "\n1,,run_end\n", "a trace turned into a table"),
+        (lambda: as_csv().partition("\n")[2], "CSV with no header row"),
+        (lambda: json.dumps({"data": {"values": LINES}}), "JSON that holds records in a field"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_for_what_it_is(read, content, name):
+    with pytest.raises(TraceError, match=name) as refusal:
+        read(content())
+    assert "give " in str(refusal.value) and "damaged" not in str(refusal.value)
+
+
 def test_a_zip_file_is_refused_by_name(read):
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
@@ -209,7 +267,7 @@ def test_envelopes_without_end_are_one_line_with_no_record(read, request):
     assert len(line) < MAX_LINE_LENGTH
     assert read(f"{line}\n{TEXT}") == (RECORDS, "skipped 1 line with no trace record")
     with pytest.raises(RecursionError):  # the control: no limit on envelopes
-        search(line, Counter(), room=1000)
+        Scanner(Tally(), max_envelopes=1000).records_in(line)
 
 
 SPLINTERS = ["\\", r"\q", r"\u12", r"\ud800", '"', "{", "[", "]", ",", ".5", "0", "e9", "é", "null"]

@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.wrapped import FAULTS, finish, python, running, stored, wait_until
+from tests.support.wrapped import FAULTS, finish, python, running, stored, wait_until, wrapped
 from tokensan.tracer.read.follow import Follower
 from tokensan.tracer.records import COMMON_FIELDS, TRACE_FILE_NAME, Event, Severity
 from tokensan.tracer.settings import settings
@@ -46,6 +46,20 @@ def test_a_record_has_the_common_fields_then_its_own_in_a_private_file(folder):
     assert (record["pid"], record["policy"], record["value"]) == (os.getpid(), "drop", -1)
     assert record["stack"][-1].startswith(__file__)
     assert folder.stat().st_mode & 0o077 == (folder / TRACE_FILE_NAME).stat().st_mode & 0o077 == 0
+
+
+def test_every_folder_that_is_made_on_the_way_is_private(tmp_path):
+    finish(wrapped(["sh", "-c", "true"]), tmp_path)
+    top = tmp_path / "tokensan-traces"
+    assert [path.stat().st_mode & 0o777 for path in (top, *top.iterdir())] == [0o700, 0o700]
+
+
+def test_a_request_that_goes_on_gives_away_only_its_first_id_past_the_table(folder):
+    for step, value in enumerate([500, 501, 502, 500]):
+        fields = {"value": value, "bound": 100, "input_ids": [value], "max": value, "step": step}
+        emit(Event.EMBEDDING, Severity.FAULT, request_id="a", cause="caller_supplied", **fields)
+    shown = [(each["value"], each["max"], each["input_ids"]) for each in stored(folder)]
+    assert shown == [(500, 500, [500]), (None, None, None), (None, None, None), (500, 500, [500])]
 
 
 def test_odd_values_still_give_one_line_of_strict_json(folder):

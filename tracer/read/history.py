@@ -23,12 +23,24 @@ class Stop(NamedTuple):
 
 
 @dataclass(slots=True)
+class Start:
+    """One start of a run. A run's id may be used again, or on several hosts."""
+
+    run_id: str | None
+    host: str | None
+    pid: int | None
+    time: float
+    end: float | None = None
+
+
+@dataclass(slots=True)
 class Run:
     versions: dict[str, object] = field(default_factory=dict)
     model: str | None = None
     hosts: set[str] = field(default_factory=set)
     adapters: set[str] = field(default_factory=set)  # those that attached
     stops: list[Stop] = field(default_factory=list)  # oldest first
+    starts: list[Start] = field(default_factory=list)  # likewise
 
 
 class History:
@@ -37,6 +49,8 @@ class History:
         self.started = 0  # runs whose start is in the trace, as it is not in a log
         self.probes: dict[bytes, Record] = {}  # one for all ranks and runs that say the same
         self.probe_hosts: defaultdict[bytes, set[str]] = defaultdict(set)  # by the key in `probes`
+        self.last_heard: dict[str | None, float] = {}  # by run; only of a stored trace
+        self.with_findings: set[str | None] = set()  # likewise
         self.window = (-math.inf, math.inf)
         self.deleted: list[Record] = []  # what rotation removed, for each folder
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
@@ -62,8 +76,15 @@ class History:
                 time = seconds(record.get("time")) or 0
                 stop = Stop(time, record.get("reason"), record.get("error"))
                 bisect.insort(stops, stop, key=_time_of)
+        elif event == Event.RUN_END:
+            self._add_end(record)
         elif event in (Event.RUN_START, Event.PROBES):
             run = self._run(record)
+            if event == Event.RUN_START:
+                run_id, host, pid = map(record.get, ("run_id", "host", "pid"))
+                run.starts.append(Start(run_id, host, pid, seconds(record.get("time")) or 0))
+            elif record.get("attached"):
+                run.adapters.add(str(record.get("adapter")))
             run.versions.update(record.get("versions") or {})
             run.model = record.get("model") or run.model
             self.started += event == Event.RUN_START
@@ -72,7 +93,6 @@ class History:
                 key = codec.encode([*map(record.get, _WHAT_PROBES_SAY)])
                 self.probes.setdefault(key, record)
                 self.probe_hosts[key].update(filter(None, [record.get("host")]))
-                run.adapters.update([str(record.get("adapter"))] * bool(record.get("attached")))
 
     @property
     def has_failed_probes(self) -> bool:
@@ -88,6 +108,12 @@ class History:
 
     def _run(self, record: Record) -> Run:
         return self.runs.setdefault(record.get("run_id"), Run())
+
+    def _add_end(self, record: Record) -> None:
+        for start in reversed(self._run(record).starts[-_REMEMBERED:]):
+            if (start.host, start.pid) == (record.get("host"), record.get("pid")):
+                start.end = seconds(record.get("time")) or start.time
+                return
 
     def _add_repeats(self, record: Record) -> None:
         site, count = record.get("site") or "unknown", record.get("count") or 0

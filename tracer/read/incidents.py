@@ -161,11 +161,13 @@ class Trace:
             time = seconds(record["time"]) or time  # with no time, a record keeps its place
             timed.append((time, record))
         for time, record in sorted(timed, key=lambda pair: pair[0]):
+            self.history.last_heard[record["run_id"]] = time
             if record["event"] in ABOUT_THE_RUN:
                 self.run_records.append(record)
                 if since <= time <= until or record["event"] not in _PASSING:
                     self.history.add(record)
             else:
+                self.history.with_findings.add(record["run_id"])
                 self._by_owner.setdefault(owner_of(record) or next(alone), []).append(record)
 
     def __iter__(self) -> Iterator[Incident]:

@@ -1,61 +1,25 @@
 """Reads records from traces and logs as people pass them around, and counts what it skips."""
 
+import contextlib
+import fcntl
 import os
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from pathlib import Path
 
 from tokensan.tracer.read import sources
-from tokensan.tracer.read.lines import numbered_lines, search
+from tokensan.tracer.read.limits import Meter
+from tokensan.tracer.read.lines import Scanner
 from tokensan.tracer.read.schema import TraceError
+from tokensan.tracer.read.splitting import entries
+from tokensan.tracer.read.tally import Skip, Tally
 from tokensan.tracer.records import Record
-from tokensan.tracer.text import counted, printable
+from tokensan.tracer.text import printable
+from tokensan.tracer.write.rotation.locks import locked
 
 # Log shippers add and reorder fields, so these, and not the text, tell two records apart.
 _IDENTITY = """run_id host pid rank adapter engine_request_id request_id call_id time step position
     event value cause action site outcome""".split()  # noqa: SIM905
-_PROBE_WARNING = re.compile(
-    r"tokensan: warning: .{0,300}?"
-    r"(was skipped|is missing|could not attach|is not guarded|nothing was guarded)"
-)
-
-
-@dataclass
-class Tally:
-    """What a reading took in, and what it left out."""
-
-    records: int = 0
-    duplicates: int = 0
-    other_lines: int = 0
-    own_messages: int = 0  # those of the other lines that tokensan printed
-    probe_warnings: int = 0  # those of them that say a probe failed
-    other_files: int = 0
-    damaged_lines: int = 0
-    first_damaged: str | None = None
-    mistyped: Counter[str] = field(default_factory=Counter)
-    cut_files: list[str] = field(default_factory=list)
-
-    @property
-    def is_incomplete(self) -> bool:
-        return bool(self.damaged_lines or self.cut_files)
-
-    def notes(self) -> list[str]:
-        """Return a sentence for each kind of thing that was left out, safe to print."""
-        notes = [f"{name} is cut off or corrupt; read up to the damage" for name in self.cut_files]
-        if self.damaged_lines:
-            lines = counted(self.damaged_lines, "cut, damaged or oversized line")
-            notes.append(f"skipped {lines} (first at {self.first_damaged})")
-        if self.other_lines:
-            notes.append(f"skipped {counted(self.other_lines, 'line')} with no trace record")
-        if self.other_files:
-            notes.append(f"skipped {counted(self.other_files, 'file')} not named as a trace or log")
-        if self.duplicates:
-            notes.append(f"skipped {counted(self.duplicates, 'duplicate record')}")
-        if self.mistyped:
-            fields = counted(self.mistyped.total(), "field")
-            notes.append(f"ignored {fields} of the wrong type ({', '.join(sorted(self.mistyped))})")
-        return [printable(note, 1000) for note in notes]
+_ROTATION_SECONDS = 10
 
 
 def read_records(
@@ -63,14 +27,16 @@ def read_records(
 ) -> Iterator[Record]:
     """Yield each record in these files and folders, once. The path `-` is standard input.
 
-    Raises TraceError for what cannot be read, and for text with no sign of tokensan in it, which
-    must not pass for a clean trace.
+    Raises TraceError for what cannot be read or is past a limit, and for text with no sign of
+    tokensan in it, which must not pass for a clean trace.
     """
     tally = Tally() if tally is None else tally
     names = [os.fspath(path) for path in paths]
     seen: set[int] = set()
+    _measure(names)
+    meter = Meter()
     for file in _files(names, tally):
-        for record in _read_file(file, tally):
+        for record in _read_file(file, tally, meter):
             identity = hash(repr([*map(record.get, _IDENTITY)]))
             if identity in seen:
                 tally.duplicates += 1
@@ -82,47 +48,76 @@ def read_records(
         raise TraceError(f"no trace record in {', '.join(map(_shown, names))}: {'; '.join(notes)}")
 
 
-def _files(paths: list[str], tally: Tally) -> list[str]:
-    files = []
+def _measure(paths: list[str]) -> None:
+    """Refuse files that are past a limit before parsing any, which takes a hundred times longer."""
+    meter = Meter()
+    for path in _files(paths, Tally()):
+        if path != sources.STANDARD_INPUT and os.path.isfile(path):  # a pipe is read only once
+            with _naming_trouble(path, Tally()), sources.unpacked(path) as stream:
+                for chunk in sources.chunks_of(stream, 1 << 18):
+                    meter.add(len(chunk), chunk.count(b"\n"))
+
+
+def _files(paths: list[str], tally: Tally) -> Iterator[str]:
     for path in paths:
-        if path == sources.STANDARD_INPUT or not os.path.isdir(path):
-            files.append(path)
+        if path != sources.STANDARD_INPUT and os.path.isdir(path):
+            yield from _files_in(path, tally)
             continue
-        try:
-            found, others = sources.files_under(path)
-        except OSError as error:
-            raise _unreadable(error.filename, error) from None
-        files += found
-        tally.other_files += others
-    return files
+        if path != sources.STANDARD_INPUT:
+            tally.files.add(Path(os.path.realpath(path)))
+        yield path
 
 
-def _read_file(path: str, tally: Tally) -> Iterator[Record]:
-    for number, line in _lines(path, tally):
-        try:
-            records, damaged = search(line, tally.mistyped)
-        except TraceError as error:
-            raise TraceError(f"{_shown(path)}:{number}: {error}") from None
-        yield from records
-        if damaged:
-            tally.damaged_lines += 1
-            tally.first_damaged = tally.first_damaged or f"{_shown(path)}:{number}"
-        elif not records and line.strip("\ufeff\0\x1a[], \t\n"):
-            tally.other_lines += 1
-            tally.own_messages += "tokensan: " in line
-            tally.probe_warnings += bool(_PROBE_WARNING.search(line))
-
-
-def _lines(path: str, tally: Tally) -> Iterator[tuple[int, str]]:
+def _files_in(top: str, tally: Tally) -> Iterator[str]:
+    found = 0
     try:
-        with sources.open_text(path) as file:
-            yield from numbered_lines(file)
+        for folder in sources.folders_under(top):
+            tally.folders.add(Path(os.path.realpath(folder)))
+            # Rotation waits meanwhile, or records could move to a file that was already read.
+            with locked(Path(folder), fcntl.LOCK_SH, lambda waited: waited < _ROTATION_SECONDS):
+                files, others = sources.files_in(folder)
+                found += len(files)
+                tally.other_files += others
+                yield from files
+    except OSError as error:
+        raise _unreadable(error.filename, error) from None
+    if not found:
+        raise TraceError(f"{_shown(top)} holds no trace or log (*.jsonl, *.ndjson, *.log)")
+
+
+def _read_file(path: str, tally: Tally, meter: Meter) -> Iterator[Record]:
+    with _naming_trouble(path, tally), sources.unpacked(path) as stream:
+        for member in sources.members_of(stream):
+            scanner = Scanner(tally)
+            for number, text, source in entries(sources.text_of(member, meter), meter):
+                try:
+                    records = [] if text is None else scanner.records_in(text, source)
+                except TraceError as error:
+                    raise _Located(f"{_shown(path)}:{number}: {error}") from None
+                for skip in [Skip.DAMAGED] if text is None else scanner.skips:
+                    tally.skipped[skip] += 1
+                    tally.first_skipped.setdefault(skip, f"{_shown(path)}:{number}")
+                if text and (len(records) == 1 or Skip.DAMAGED in scanner.skips):
+                    meter.add_record(len(text))
+                yield from records
+
+
+class _Located(TraceError):
+    """An error whose message already names its file."""
+
+
+@contextlib.contextmanager
+def _naming_trouble(path: str, tally: Tally) -> Iterator[None]:
+    try:
+        yield
+    except _Located:
+        raise
     except (TraceError, ImportError) as error:
         raise TraceError(f"{_shown(path)}: {error}") from None
-    except Exception as error:  # each decompressor has errors of its own, with no errno
-        if isinstance(error, OSError) and error.errno is not None:
-            raise _unreadable(path, error) from None
+    except sources.CorruptError:
         tally.cut_files.append(_shown(path))
+    except OSError as error:
+        raise _unreadable(path, error) from None
 
 
 def _shown(path: str) -> str:

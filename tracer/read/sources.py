@@ -1,18 +1,21 @@
 """Finds the files of a trace, and opens them as text however they were packed and saved."""
 
+import codecs
 import contextlib
 import io
 import os
 import re
 import sys
+import tarfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import charset_normalizer
 from xopen import xopen
 
+from tokensan.tracer.read.limits import Meter
 from tokensan.tracer.read.schema import TraceError
+from tokensan.tracer.write.fallback import NOTE_NAME
 from tokensan.tracer.write.trace_file import STEM
 
 STANDARD_INPUT = "-"
@@ -22,31 +25,42 @@ _TRACE_OR_LOG = re.compile(rf"^{STEM}.*|.*\.(jsonl|ndjson|log)([.-].*)?", re.IGN
 _ARCHIVES = {b"PK\x03\x04": "zip", b"7z\xbc\xaf": "7z"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _SAMPLE_BYTES = 4096
+_CHUNK_BYTES = 8192  # of a file that is cut off, the last chunk is lost
+_TAR_MAGIC = slice(257, 262)
 
 
-def files_under(folder: str) -> tuple[list[str], int]:
-    """Return the traces and logs at any depth, in order of name, and the count of other files."""
+class CorruptError(Exception):
+    """A packed file that is cut off, or damaged."""
+
+
+def folders_under(top: str) -> Iterator[str]:
+    """Yield a folder and those at any depth in it that are not hidden, in order of name."""
 
     def refuse(error: OSError) -> None:
         raise error
 
-    found, others = [], 0
-    for parent, folders, names in os.walk(folder, onerror=refuse):
+    for parent, folders, _ in os.walk(top, onerror=refuse):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(name for name in names if not name.startswith(".")):
-            path = Path(parent, name)
-            if _TRACE_OR_LOG.fullmatch(name) and path.is_file():
-                found.append(str(path))
-            else:
-                others += 1
-    if not found:
-        raise TraceError(f"{folder} holds no trace or log (*.jsonl, *.ndjson, *.log)")
+        yield parent
+
+
+def files_in(folder: str) -> tuple[list[str], int]:
+    """Return the traces and logs in a folder, in order of name, and the count of other files."""
+    found, others = [], 0
+    for name in sorted(os.listdir(folder)):
+        path = os.path.join(folder, name)
+        if name.startswith(".") or NOTE_NAME.match(name) or os.path.isdir(path):
+            continue
+        if _TRACE_OR_LOG.fullmatch(name) and os.path.isfile(path):
+            found.append(path)
+        else:
+            others += 1
     return found, others
 
 
 @contextlib.contextmanager
-def open_text(path: str) -> Iterator[TextIO]:
-    """Open a file as text, going by its content so that pipes and renamed files work."""
+def unpacked(path: str) -> Iterator[Any]:
+    """Open a file's bytes, going by its content so that pipes and renamed files work."""
     with contextlib.ExitStack() as stack:
         stream: Any
         if path == STANDARD_INPUT:
@@ -56,9 +70,48 @@ def open_text(path: str) -> Iterator[TextIO]:
             stream = stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))  # so, nameless
         if archive := _ARCHIVES.get(stream.peek(4)[:4]):
             raise TraceError(f"this is a {archive} file; unpack it first")
-        stream = xopen(stream, "rb", threads=0)
+        with _unpacking():
+            stream = xopen(stream, "rb", threads=0)
+        yield stream
+
+
+def members_of(stream: Any) -> Iterator[Any]:
+    """Yield the traces and logs in a tar archive, or else the stream itself."""
+    with _unpacking():
+        if stream.peek(_SAMPLE_BYTES)[_TAR_MAGIC] != b"ustar":
+            yield stream
+            return
+        with tarfile.open(fileobj=stream, mode="r|") as archive:
+            for member in archive:
+                if member.isfile() and _TRACE_OR_LOG.fullmatch(os.path.basename(member.name)):
+                    yield archive.extractfile(member)
+
+
+def chunks_of(stream: Any, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
+    with _unpacking():
+        yield from iter(lambda: stream.read1(size), b"")
+
+
+def text_of(stream: Any, meter: Meter) -> Iterator[str]:
+    """Yield a stream's text in pieces, in the encoding that its first bytes have."""
+    with _unpacking():
         sample = stream.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
-        guess = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
-        text = io.TextIOWrapper(stream, guess.encoding if guess else "utf_8", errors="replace")
-        stack.callback(text.detach)
+    guess = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
+    decoder = codecs.getincrementaldecoder(guess.encoding if guess else "utf_8")("replace")
+    for chunk in chunks_of(stream):
+        meter.add(len(chunk), 0)
+        with _unpacking():
+            text = decoder.decode(chunk)
         yield text
+
+
+@contextlib.contextmanager
+def _unpacking() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own, with no errno
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
+        raise CorruptError from error

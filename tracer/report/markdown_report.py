@@ -1,7 +1,7 @@
 """A bug report for upstream, from the trace alone.
 
-Whatever comes from the trace stands in a code span or block. Prompts, the contents of constraints
-and host names are left out, even where the trace has them.
+Whatever comes from the trace stands in a code span or block. Prompts, the contents of
+constraints, request ids, host names and folders are left out, even where the trace has them.
 """
 
 from tokensan.tracer.read.history import Run
@@ -9,6 +9,7 @@ from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.report import narrative
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.overview import Overview
+from tokensan.tracer.report.sharing import shareable, shareable_incident, without_folders
 from tokensan.tracer.report.text_report import render_incident
 from tokensan.tracer.text import code_block, code_span, printable
 
@@ -16,7 +17,8 @@ _MAX_PAIRS = 60
 
 
 def render_markdown(overview: Overview) -> str:
-    examples = overview.faults.examples()
+    """Render an overview that was made `to_share`."""
+    examples = [*map(shareable_incident, overview.faults.examples())]
     if examples:
         # This sentence holds only numbers and our own words.
         happened = narrative.what_happened(examples[0])
@@ -25,23 +27,27 @@ def render_markdown(overview: Overview) -> str:
         blocks = ["# Faults were counted" if overview.has_faults else "# No incident"]
     blocks.append("Recorded by tokensan, which follows token ids from sampler to embedding.")
     if overview.faults.count > 1 or overview.repeats:
-        blocks.append(code_block("\n".join(overview.faults.table())))
+        blocks.append(_block(overview.faults.table()))
     for number, incident in enumerate(examples, 1):
         run = overview.history.runs.get(incident.first.get("run_id"), Run())
         blocks.append(f"## Incident {number}" if len(examples) > 1 else "## What happened")
         blocks += _sections(incident, run)
     blocks += [
         "## Coverage",
-        code_block("\n".join([*overview.about_the_runs(), overview.totals()])),
+        _block([*overview.about_the_runs(), overview.totals()]),
     ]
     return "\n\n".join(blocks)
+
+
+def _block(lines: list[str]) -> str:
+    return code_block("\n".join(map(without_folders, lines)))
 
 
 def _sections(incident: Incident, run: Run) -> list[str]:
     facts = Facts(incident)
     request = facts.request
     blocks = [code_block(render_incident(incident, to_share=True))]
-    environment = {**run.versions, "model": request.get("model") or run.model}
+    environment = shareable({**run.versions, "model": request.get("model") or run.model})
     blocks += ["### Environment", _list(environment) or "The trace does not record it."]
     if not facts.is_call:
         about = {

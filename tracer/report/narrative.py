@@ -46,9 +46,9 @@ _STOP_REASONS: dict[str | None, str] = {
 }
 
 
-def subject(incident: Incident) -> str:
+def subject(incident: Incident, *, to_share: bool = False) -> str:
     if incident.request_id is not None:
-        return f"request {printable(incident.request_id)}"
+        return "a request" if to_share else f"request {printable(incident.request_id)}"
     if incident.origin == Event.CRASH:
         return "the program" if incident.first.get("in_program") else "the engine"
     if incident.first.get("padding"):

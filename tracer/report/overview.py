@@ -7,17 +7,15 @@ from dataclasses import dataclass, field
 from tokensan.tracer.causes import extreme_parameters
 from tokensan.tracer.read.history import History
 from tokensan.tracer.read.incidents import Incident, Trace
-from tokensan.tracer.read.schema import seconds
 from tokensan.tracer.records import Cause
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.narrative import describe_stop
-from tokensan.tracer.report.timeline import Timeline, clock
+from tokensan.tracer.report.sharing import listed, shareable
+from tokensan.tracer.report.timeline import Timeline
 from tokensan.tracer.text import counted, printable
 
 _MAX_GROUPS = 100  # causes and sites are open-ended: the hook API adds to both
 _MAX_LINES = 20  # of one kind, about the runs
-_MAX_HOSTS = 8
-_NO_ENGINE = {"torch", "transformers"}
 _OTHER = ("(other)", "(other)", "")
 
 
@@ -87,7 +85,11 @@ class Groups:
 
 
 class Overview:
-    """With `request`, only what concerns that request is taken in."""
+    """With `request`, only what concerns that request is taken in.
+
+    `gaps` are sentences on what the trace cannot show. `to_share` leaves out what names a client
+    or a host.
+    """
 
     def __init__(
         self,
@@ -96,7 +98,10 @@ class Overview:
         *,
         limit: int = 10,
         request: str | None = None,
+        gaps: Iterable[str] = (),
+        to_share: bool = False,
     ) -> None:
+        self._gaps, self._to_share = list(gaps), to_share
         self.history = history or (incidents.history if isinstance(incidents, Trace) else History())
         self.request = request
         self.faults, self.notices = Groups(limit), Groups(limit)
@@ -119,7 +124,9 @@ class Overview:
     def totals(self) -> str:
         line = counted(self.faults.count, "incident") if self.faults.count else "no incident"
         if self.request is not None:
-            line += f" for request {printable(self.request)}"
+            line += (
+                " for one request" if self._to_share else f" for request {printable(self.request)}"
+            )
         elif self.repeats:
             requests = self.history.repeated_requests
             whose = f" of {counted(requests, 'more request')}" if requests else ""
@@ -146,38 +153,21 @@ class Overview:
             f"the policy was switched from {printable(old)} to {printable(new)}"
             for old, new in history.switches
         ]
-        kinds = (self._coverage(), self._bare_hosts(), switches, errors, stops, self.deletions())
+        gaps = [f"warning: {gap}" for gap in self._gaps]
+        kinds = (self._coverage(), switches, errors, stops, gaps)
         return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]
 
-    def deletions(self) -> Iterator[str]:
-        for record in self.history.deleted:
-            until = seconds(record["time"]) or 0
-            if until >= self.history.window[0]:
-                yield (
-                    f"warning: rotation on {printable(record['host'])} deleted about "
-                    f"{counted(record.get('incidents') or 0, 'more incident')} "
-                    f"({counted(record.get('count') or 0, 'record')}), up to {clock(until)}; "
-                    "TOKENSAN_TRACE_MAX_MB sets the cap"
-                )
-
-    def _bare_hosts(self) -> Iterator[str]:
-        """Name the hosts of a fleet whose latest run has none of the adapters that others have."""
-        latest = {host: run for run in self.history.runs.values() for host in run.hosts}
-        bare = {host for host, run in latest.items() if not run.adapters - _NO_ENGINE}
-        if bare and len(bare) < len(latest):
-            yield f"warning: no engine's probes attached on {_listed(bare)}, unlike the other hosts"
-
     def _coverage(self) -> Iterator[str]:
-        guarded = False
         records = self.history.probes.values()
         adapted = {record.get("run_id") for record in records if record.get("adapter") != "torch"}
         is_a_fleet = len({host for run in self.history.runs.values() for host in run.hosts}) > 1
         for key, record in self.history.probes.items():
-            on = f" on {_listed(self.history.probe_hosts[key])}" if is_a_fleet else ""
+            hosts = self.history.probe_hosts[key]
+            on = f" on {listed(hosts, 'host', to_share=self._to_share)}" if is_a_fleet else ""
+            record = shareable(record) if self._to_share else record
             what = printable(record.get("adapter") or "a program")
             what += f" ({printable(record['model'])})" if record.get("model") else ""
             if attached := record.get("attached"):
-                guarded = True
                 probes, policy = (
                     counted(len(attached), "probe"),
                     printable(record.get("policy") or "unknown"),
@@ -190,21 +180,10 @@ class Overview:
                 yield f"warning: probe {printable(name)} was missing{on}: {printable(reason)}"
             for sentence in record.get("unguarded") or ():
                 yield f"warning: {printable(sentence, 400)}"
-        if guarded or self.has_faults or self.notices.count or self.request is not None:
-            return
-        if self.history.started or self.history.probes:
-            yield "warning: nothing was guarded: no probe attached in any process"
-        else:
-            yield "warning: nothing here says what was guarded, if anything; a trace folder does"
 
 
 def _few(lines: list[str]) -> list[str]:
     return lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], "(and more of these)"]
-
-
-def _listed(hosts: set[str]) -> str:
-    more = f" and {len(hosts) - _MAX_HOSTS} more" if len(hosts) > _MAX_HOSTS else ""
-    return ", ".join(map(printable, sorted(hosts)[:_MAX_HOSTS])) + more
 
 
 def _mistake(incident: Incident) -> str:

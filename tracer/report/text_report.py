@@ -58,14 +58,14 @@ def render_overview(overview: Overview, *, color: bool = False) -> str:
 
 
 def render_incident(incident: Incident, *, color: bool = False, to_share: bool = False) -> str:
-    """Show one incident. `to_share` leaves out the host's name and the advice."""
+    """Show one incident. `to_share` leaves out request ids, the host's name and the advice."""
     facts, diagnosis = Facts(incident), diagnose(incident)
     rows = [("cause", f"{diagnosis.sentence} [{printable(incident.cause)}]")]
     if origin := incident.detail("nan_origin"):
         rows.append(("origin", describe_origin(origin)))
     rows += narrative.chain(incident)
     if facts.is_crash:
-        rows += _about_the_crash(facts)
+        rows += _about_the_crash(facts, to_share)
     elif facts.is_call:
         rows += _about_the_call(facts)
     rows.append(("outcome", narrative.ending(incident)))
@@ -79,7 +79,8 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
         )
         rows += [(label, first), *(("", line) for line in rest)]
     kind = "notice: " if incident.is_notice else ""
-    headline = f"{kind}{narrative.subject(incident)}: {narrative.what_happened(incident)}"
+    subject = narrative.subject(incident, to_share=to_share)
+    headline = f"{kind}{subject}: {narrative.what_happened(incident)}"
     lines = [_paint(headline, _BOLD if incident.is_notice else _RED, color)]
     for label, text in rows:
         if text:
@@ -87,10 +88,12 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
     return "\n".join(lines)
 
 
-def _about_the_crash(facts: Facts) -> list[tuple[str, str]]:
+def _about_the_crash(facts: Facts, to_share: bool) -> list[tuple[str, str]]:
     names = facts.first.get("request_ids") or []
     listed = ", ".join(map(printable, names[:_LISTED_REQUESTS])) or "none"
-    if len(names) > _LISTED_REQUESTS:
+    if to_share:
+        listed = f"{len(names):,} in flight"
+    elif len(names) > _LISTED_REQUESTS:
         listed += f" and {len(names) - _LISTED_REQUESTS:,} more, which --json lists"
     frames = [("" if depth else "at", frame) for depth, frame in enumerate(facts.stack[:-5:-1])]
     return [*frames, ("requests", "" if facts.first.get("in_program") else listed)]

@@ -12,7 +12,7 @@ from structlog.processors import JSONRenderer, TimeStamper
 
 from tokensan.tracer.records import IDS_FIELD, TRACEPARENT, Cause, Record, is_hop
 from tokensan.tracer.text import MAX_ID_LENGTH, shortened
-from tokensan.tracer.write.flood import REMEMBERED_INCIDENTS, incident_key
+from tokensan.tracer.write.flood import incident_key, incident_memory
 
 _STACK_DEPTH = 8
 _OWN_MODULES = ("tokensan.tracer.", "tokensan.probes.", "tokensan.kernels.", "structlog.")
@@ -38,7 +38,7 @@ class TextHider:
     """
 
     def __init__(self) -> None:
-        self._first_ids: LRUCache[Hashable, int] = LRUCache(REMEMBERED_INCIDENTS)
+        self._shown: LRUCache[Hashable, list[int]] = incident_memory()
         self._lock = threading.RLock()
 
     def __call__(self, logger: object, method: str, record: Record) -> Record:
@@ -65,12 +65,16 @@ class TextHider:
         return record
 
     def _is_further_text(self, record: Record) -> bool:
-        """Return whether a request that went on has brought another id of its text."""
+        """Return whether a request that went on has brought one more id that may be its text."""
         value, bound, key = record["value"], record["bound"], incident_key(record)
-        if record["cause"] not in _CAUSES_OF_TEXT or None in (value, bound, key) or value < bound:
+        if None in (value, bound, key) or value < bound:
             return False
         with self._lock:
-            return bool(self._first_ids.setdefault(key, value) != value)
+            shown = self._shown.setdefault(key, [])
+            # An id that the engine made may turn into another on its way.
+            if value not in shown and len(shown) < (1 if record["cause"] in _CAUSES_OF_TEXT else 2):
+                shown.append(value)
+            return value not in shown
 
 
 def _only(id_: object, row: Iterable[object]) -> list[object]:

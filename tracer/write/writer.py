@@ -1,4 +1,4 @@
-"""Writes this process's records. It runs inside a server, so nothing here raises or waits long.
+"""Writes this process's records. It runs inside a server, so nothing here raises or waits.
 
 A record passes structlog's processors: context, time, redaction, bounds, stack, flood limit.
 """
@@ -16,8 +16,16 @@ import structlog
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import COMMON_FIELDS, FORMAT_VERSION, Event, Record, Severity
 from tokensan.tracer.settings import Settings, settings
-from tokensan.tracer.write import announcement, processors, supervisor_link, trace_file
+from tokensan.tracer.write import (
+    announcement,
+    fallback,
+    log_mark,
+    processors,
+    supervisor_link,
+    trace_file,
+)
 from tokensan.tracer.write.flood import Admission, FloodGate
+from tokensan.tracer.write.rotation.rotator import Rotator, is_full
 
 _FLUSH_SECONDS = 1.0
 _MAX_WARNINGS = 1000
@@ -30,8 +38,11 @@ class _Writer:
         self.config = config
         self.policy = config.policy
         self.warned_of_disk = False
+        self.rotator = Rotator(max_bytes := max_bytes_of(config))
+        self._max_bytes = max_bytes
+        self._notes_owed: set[Path | None] = set()  # where records went that the folder lacks
         self._lock = threading.RLock()  # re-entrant, for signal handlers and finalizers
-        self._gate = FloodGate()
+        self._gate = FloodGate(max_bytes)
         self._supervisor = supervisor_link.Sender()
         self._timer: threading.Timer | None = None
         self._has_written = False
@@ -51,11 +62,13 @@ class _Writer:
         if not admission.write:
             self._flush_soon()
             return record
-        line = processors.json_line({**record, "kept": True} if admission.keep else record)
+        stored = {**record, "kept": True} if admission.keep else record
+        line = processors.json_line(stored)
         with self._lock:
             self._store(record, line.encode())
         if admission.echo:
-            to_stderr(line)
+            mark = log_mark.current()
+            to_stderr(processors.json_line(stored | {log_mark.FIELD: mark}) if mark else line)
         return record
 
     def _add_context(self, logger: object, method: str, fields: Record) -> Record:
@@ -75,6 +88,7 @@ class _Writer:
         for fields in repeats:
             self.log.msg(Event.REPEATS, severity=Severity.NOTICE, **fields)
         with self._lock:
+            self._leave_notes()
             self._supervisor.flush(patience)
             if self._supervisor.backlog:
                 self._flush_soon()
@@ -91,32 +105,42 @@ class _Writer:
         try:
             self._append(folder, line)
             self._has_written = True
+            self._leave_notes()
             return
         except OSError as error:
             problem = f"cannot write the trace in {folder} ({error.strerror or error})"
         try:
-            fallback = trace_file.fallback_folder(self.config.run_id)
-            self._append(fallback, line)
-            problem = f"{problem}; writing to {fallback} instead"
-            extra: Record = {"stored_in": str(fallback)}
+            stand_in = fallback.fallback_folder(self.config)
+            self._append(stand_in, line)
+            problem = f"{problem}; writing to {stand_in} instead"
+            extra: Record = {"stored_in": str(stand_in)}
+            self._notes_owed.add(stand_in)
         except OSError:
             problem = f"{problem}, nor in a temporary folder; guarding goes on"
             extra = {"unwritten": True}
+            self._notes_owed.add(None)
+        self._leave_notes()
         # The supervisor warns once for all its processes.
         if not self._supervisor.send(_datagram(record, extra | {"disk_problem": problem})):
             self._warn_of_disk(problem)
         if self._supervisor.backlog:
             self._flush_soon()
 
+    def _leave_notes(self) -> None:
+        owed = self._notes_owed
+        self._notes_owed = {each for each in owed if not fallback.leave_note(self.config, each)}
+
     def _append(self, folder: Path, line: bytes) -> None:
-        max_bytes = int(self.config.trace_max_mb * 1_000_000)
         try:
-            trace_file.append(folder, line, max_bytes)
+            size = trace_file.append(folder, line)
         except FileNotFoundError:
             trace_file.make_folder(folder)
-            trace_file.append(folder, line, max_bytes)
-            if self._has_written:
+            size = trace_file.append(folder, line)
+            if self._has_written and folder == self.config.trace_dir:
+                self._notes_owed.add(None)
                 self._warn_of_disk(f"the trace folder {folder} vanished and was made again")
+        if is_full(size, self._max_bytes):
+            self.rotator.start(folder)
 
     def _warn_of_disk(self, message: str) -> None:
         if not self.warned_of_disk:
@@ -136,12 +160,30 @@ def emit(event: str, severity: Severity = Severity.NOTICE, **fields: Any) -> Rec
     try:
         record = _writer().log.msg(event, severity=severity, **fields)
         if event == Event.ENGINE_STOPPED:
-            flush()  # the process is about to die, perhaps without running its exit handlers
+            _writer().flush(patience=1.0)  # the process may die without running its exit handlers
+        elif event == Event.RUN_END:
+            _close_log(record["run_id"])
         elif event == Event.PROBES and not supervisor_link.is_supervised_on_this_host():
             _announce(record)
     except Exception as error:
         warn_once("emit", f"warning: a {event} record was lost: {type(error).__name__}: {error}")
     return record
+
+
+def end_run(config: Settings) -> None:
+    """Record the end of a run with no supervisor, whichever settings are in force by now."""
+    flush()
+    with contextlib.suppress(Exception):
+        if config.trace_dir.is_dir():  # a program that has removed it must not get it back
+            last = _Writer(config)
+            last.warned_of_disk = True
+            last.log.msg(Event.RUN_END, severity=Severity.NOTICE, exit_status=None)
+            last.rotator.finish()
+    _close_log(config.run_id)
+
+
+def max_bytes_of(config: Settings) -> int:
+    return int(config.trace_max_mb * 1_000_000)
 
 
 def set_rank(rank: int | None) -> None:
@@ -168,9 +210,10 @@ def warn_once(key: object, message: str) -> None:
 
 @atexit.register
 def flush() -> None:
-    """Writes out the counts of repeats, which otherwise happens once a second."""
+    """Write the counts of repeats, as happens once a second anyway, and finish any rotation."""
     if _current is not None:
         _current.flush(patience=1.0)
+        _current.rotator.finish()
 
 
 def _writer() -> _Writer:
@@ -201,6 +244,11 @@ def _datagram(record: Record, extra: Record) -> bytes:
             {name: record[name] for name in names if name in record} | extra
         ).encode()
     return line[: supervisor_link.MAX_LINE_BYTES]
+
+
+def _close_log(run_id: str) -> None:
+    if closing := log_mark.closing(run_id):
+        say(closing)
 
 
 def _announce(record: Record) -> None:
