@@ -32,7 +32,7 @@ def activate() -> None:
     if not is_active() and "TOKENSAN_SUPERVISOR" not in os.environ:
         from tokensan.tracer.write.runs import join_unsupervised_run
 
-        join_unsupervised_run()
+        join_unsupervised_run(marks_log=True)
     attach_all()
 
 

@@ -90,12 +90,13 @@ class Event(Name):
     PROBES = "probes_attached"
     POLICY_SWITCH = "policy_switch"  # previous
     PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
-    REPEATS = "repeats_counted"  # site, site_severity, count: records counted and not written
+    # site, site_severity, count: records counted and not written; calls: the incidents among them
+    REPEATS = "repeats_counted"
     # reason ("invalid_id", "index_error", "assert", "breaker" or "strict"), error.
     # Makes `run` exit 70, not 0.
     ENGINE_STOPPED = "engine_stopped"
-    RUN_END = "run_end"  # exit_status
-    DELETED = "records_deleted"  # count, incidents: all that rotation has deleted from a folder
+    RUN_END = "run_end"  # exit_status, which only a supervisor knows
+    DELETED = "records_deleted"  # count, incidents, causes: all that rotation has deleted
 
 
 # The field in which a hop shows the ids around the bad one, where that is not `input_ids`.

@@ -60,7 +60,8 @@ class Findings:
                     site = self.sites[number]
                     if is_done is None or is_done(site):
                         own_fields = step.own_fields.get(number, {})
-                        for finding in state.board.take(step.buffer, number):
+                        found = list(state.board.take(step.buffer, number))
+                        for finding in _as_one(found) if step.is_call and site.table else found:
                             self.report(step, site, finding, None, own_fields)
 
     def read_up_to(self, step: StepState, *, forward_only: bool = False) -> None:
@@ -120,6 +121,14 @@ class Findings:
 
     def _in_order(self) -> list[StepState]:
         return sorted(filter(None, self.steps), key=_serial)
+
+
+def _as_one(parts: list[Finding]) -> list[Finding]:
+    """Join the findings of one call's lookup, which a kernel checks in blocks."""
+    if len(parts) < 2:
+        return parts
+    low, high = min(part.low for part in parts), max(part.high for part in parts)
+    return [parts[0]._replace(bad_ids=sum(part.bad_ids for part in parts), low=low, high=high)]
 
 
 def _serial(step: StepState) -> int:

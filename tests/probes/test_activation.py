@@ -116,6 +116,7 @@ def test_in_plugin_mode_processes_share_one_run_and_one_folder(site):
     assert [(record["event"], record["run_id"]) for record in stored(folder)] == [
         ("run_start", folder.name),
         ("worker", folder.name),
+        ("run_end", folder.name),
     ]
 
 
