@@ -13,8 +13,7 @@ from tokensan.tracer.records import TRACE_FILE_NAME, Record
 from tokensan.tracer.settings import Settings
 from tokensan.tracer.write import fallback, supervisor_link
 from tokensan.tracer.write.rotation.handover import Inbox
-from tokensan.tracer.write.rotation.rotator import Rotator
-from tokensan.tracer.write.writer import max_bytes_of, warn_once
+from tokensan.tracer.write.writer import warn_once
 
 if TYPE_CHECKING:
     from tokensan.exporters.live import LiveExport
@@ -51,9 +50,6 @@ class Monitor:
         self._catch_up()
         self._follower.close()
         self._inbox.close()
-        rotator = Rotator(max_bytes_of(self._config))
-        rotator.start(self._config.trace_dir)  # a process that was killed leaves its own undone
-        rotator.finish()
         with _surviving("the report"):
             self.summary.print_report(is_complete=not self._inbox.has_missed_a_file)
         if self._export is not None:

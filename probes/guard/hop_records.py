@@ -48,7 +48,7 @@ def hop_records(
 def _ids_fields(site: Site, finding: Finding, step: StepState) -> dict[str, Any]:
     fields: dict[str, Any] = {IDS_FIELD.get(site.event, "input_ids"): list(finding.window)}
     if site.event not in _FIRST_ID_ONLY and not 0 <= finding.value < finding.bound:
-        fields.update(bad_ids=finding.bad_ids, bad_range=_bad_range(finding))
+        fields.update(bad_count=finding.bad_ids, bad_range=_bad_range(finding))
     if site.role is Role.CANDIDATE:  # its place in the sampled row tells if the request can go on
         fields["sampled_token_ids"] = list(finding.window)
         fields[IDS_FIELD.get(site.event, "input_ids")] = list(

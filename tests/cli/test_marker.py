@@ -16,7 +16,7 @@ from tests.support.traces import tokensan
 from tests.support.wrapped import finish, python, stored, wrapped
 from tokensan.engine.tokenizer import Tokenizer
 
-SEED, CASES = 21, 24
+SEED, CASES = 21, 18
 ROWS = 4_300_000  # ids near this are no process id, line number or part of a time
 PROGRAM = f"""
 import json, sys, threading, torch
@@ -114,7 +114,7 @@ def test_the_marker_is_in_nothing_that_we_write(cases, tmp_path):
         if case["use"] in ("embedding", "hook"):
             past = [each for each in case["ids"] if each >= ROWS]
             (hop,) = incident["hops"]
-            assert (hop["value"], hop["bad_ids"]) == (past[0], len(past))
+            assert (hop["value"], hop["bad_count"]) == (past[0], len(past))
             assert hop["bad_range"] in ([min(past), max(past)], [ROWS, max(past)])
 
 

@@ -95,6 +95,8 @@ def test_restarts_and_other_pods_bring_their_own_marks(logs):
     first, second = logs["wrapped"], logs["plugin"].replace('"real"', '"other"')
     killed = first[: first.rindex("tokensan: run ")]
     assert requests_in(first + second) == ["real", "other"]
+    tail = first[first.rindex("tokensan: run ") :]
+    assert requests_in(tail + second) == ["other"]
     assert requests_in(labelled("[pod/a] ", killed) + labelled("[pod/b] ", second)) == [
         "real",
         "other",

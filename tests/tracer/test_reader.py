@@ -49,11 +49,13 @@ EVENTS = {"events": [{"timestamp": 1, "message": line} for line in LINES], "next
 INSIGHTS = {"results": [[{"field": "@message", "value": line}] for line in LINES]}
 FORMS = {
     "csv": as_csv().encode(),
+    "csv with cr": as_csv(lineterminator="\r").encode(),
     "a spreadsheet's csv": ("sep=;\r\n" + as_csv(delimiter=";")).encode("utf-8-sig"),
     "a spreadsheet's unicode text": as_csv(delimiter="\t").encode("utf-16"),
     "a cloud's events": json.dumps(EVENTS).encode(),
     "a cloud's events, indented": json.dumps(EVENTS, indent=4).encode(),
     "a cloud's query results": json.dumps(INSIGHTS, indent=4).encode(),
+    "lines joined to one message": json.dumps({"log": TEXT}).encode(),
     "tar": as_tar(),
     "journalctl": each_line(lambda line: f"Jan 05 09:15:00 gpu-1 tokensan[812]: {line}"),
     "docker compose": each_line(lambda line: f"chat-1  | (EngineCore pid=7) {line}"),

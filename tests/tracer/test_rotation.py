@@ -99,6 +99,16 @@ def test_the_serving_thread_never_waits(tmp_path, monkeypatch, obstacle):
     assert choose and size_of(tmp_path) <= CAP
 
 
+def test_a_process_that_ends_does_what_a_killed_one_left_undone(tmp_path):
+    lines = jsonl(hop(request=str(number)) for number in range(600))
+    (tmp_path / "recovered_chain_trace.000001.jsonl").write_text(lines)
+    with configured(tmp_path, trace_max_mb=CAP / 1e6):
+        fault("last")
+        assert size_of(tmp_path) > CAP
+        writer.flush()
+    assert size_of(tmp_path) <= CAP
+
+
 MANY = """
 import os
 for child in "abc":

@@ -70,13 +70,13 @@ class Marks:
             self._starting.clear()
 
     def take_boundary(self, mark: str, source: Source, *, starts: bool) -> bool:
-        """Take a run's first or last line, in either order. Return whether it can be trusted."""
+        """Take a run's first or last line. Return whether it can be trusted."""
         if mark not in self.known and _is_under(source, {*self._serving.values()}):
             return False
         self.known.add(mark)
         self._sources.add(source)
         self._unended[mark] += 1 if starts else -1
-        if not self._unended[mark]:
+        if self._unended[mark] <= 0:  # a log may begin in the middle of a run
             self._starting.pop(mark, None)
             self._serving.pop(mark, None)
         elif mark not in self._serving:

@@ -92,7 +92,8 @@ class Scanner:
             if type(inner) is dict:
                 return self._unwrap(inner, source, room - 1)
             if type(inner) is str:
-                self._scan(inner, source, room - 1)
+                for line in inner.split("\n"):  # a collector may join lines to one message
+                    self._scan(line, source, room - 1)
                 return True
         for items in map(value.get, _LISTS_OF_ENTRIES if room == self._max_envelopes else ()):
             if type(items) is list:

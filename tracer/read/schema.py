@@ -16,7 +16,7 @@ _FIELDS_BY_TYPE = {
         previous probe error site site_severity reason supplied_as wording message
         index argument computed_by added_token generated_by logits_processor""",
     int: "v step position value bound pid rank rows vocab_size replacement prompt_length count "
-    "exit_status id_reuse row column incidents first_layer bad_ids calls",
+    "exit_status id_reuse row column incidents first_layer bad_count calls",
     list: "stack constraints attached unguarded prompt_token_ids request_ids at other_vocabularies "
     "earlier_processors bad_range",
     dict: "parameters constraint_values versions missing nan_origin causes",

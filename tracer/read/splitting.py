@@ -87,7 +87,9 @@ def _with_line_feeds(chunks: Iterator[str]) -> Iterator[str]:
         first += chunk
         if "\n" in chunk or len(first) > _FIRST_CHARACTERS:
             break
-    has_only_returns = "\r" in first and "\n" not in first
+    line, _, rest = first.partition("\r")
+    is_a_table = "\n" not in line and not rest.startswith("\n") and _header(line)  # cells have both
+    has_only_returns = bool(rest) and ("\n" not in first or is_a_table)
     for chunk in itertools.chain([first], chunks):
         yield chunk.replace("\r", "\n") if has_only_returns else chunk
 
@@ -156,4 +158,5 @@ def _messages(names: list[str], delimiter: str, lines: Iterator[Line]) -> Iterat
             continue
         row += [""] * (len(names) - len(row))
         message = next(filter(None, (row[column] for column in columns)), "")
-        yield number, message, tuple(row[column] for column in streams)
+        source = tuple(row[column] for column in streams)
+        yield from ((number, text, source) for text in message.split("\n"))

@@ -150,7 +150,7 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
     else:
         unnamed = "another bad id" if hop.get("withheld") else "a valid id"
         value = printable(hop["value"]) if is_out_of_range(hop) else unnamed
-        if (hop.get("bad_ids") or 0) > 1:
+        if (hop.get("bad_count") or 0) > 1:
             remarks.append(_all_bad_ids(hop))
         if hop.get("model_role") == "drafter" and hop["event"] not in _ALWAYS_THE_DRAFTERS:
             remarks.append("drafter")
@@ -169,7 +169,7 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
 
 def _all_bad_ids(hop: Record) -> str:
     ends = " and ".join(map(printable, (hop.get("bad_range") or ())[:2]))
-    return f"first of {hop['bad_ids']:,} bad ids" + (f" between {ends}" if ends else "")
+    return f"first of {hop['bad_count']:,} bad ids" + (f" between {ends}" if ends else "")
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -38,11 +38,11 @@ class _Writer:
         self.config = config
         self.policy = config.policy
         self.warned_of_disk = False
-        self.rotator = Rotator(max_bytes := max_bytes_of(config))
-        self._max_bytes = max_bytes
+        self._max_bytes = int(config.trace_max_mb * 1_000_000)
+        self.rotator = Rotator(self._max_bytes)
         self._notes_owed: set[Path | None] = set()  # where records went that the folder lacks
         self._lock = threading.RLock()  # re-entrant, for signal handlers and finalizers
-        self._gate = FloodGate(max_bytes)
+        self._gate = FloodGate(self._max_bytes)
         self._supervisor = supervisor_link.Sender()
         self._timer: threading.Timer | None = None
         self._has_written = False
@@ -178,12 +178,8 @@ def end_run(config: Settings) -> None:
             last = _Writer(config)
             last.warned_of_disk = True
             last.log.msg(Event.RUN_END, severity=Severity.NOTICE, exit_status=None)
-            last.rotator.finish()
+            last.rotator.finish(config.trace_dir)
     _close_log(config.run_id)
-
-
-def max_bytes_of(config: Settings) -> int:
-    return int(config.trace_max_mb * 1_000_000)
 
 
 def set_rank(rank: int | None) -> None:
@@ -213,7 +209,7 @@ def flush() -> None:
     """Write the counts of repeats, as happens once a second anyway, and finish any rotation."""
     if _current is not None:
         _current.flush(patience=1.0)
-        _current.rotator.finish()
+        _current.rotator.finish(_current.config.trace_dir)
 
 
 def _writer() -> _Writer:

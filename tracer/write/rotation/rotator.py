@@ -58,14 +58,19 @@ class Rotator:
                 except RuntimeError:  # no new threads at shutdown; `finish` does the work
                     self._thread = None
 
-    def finish(self) -> None:
-        """Return once the rotations that were started are done, or have met a stuck lock."""
+    def finish(self, folder: Path) -> None:
+        """End the rotations that were started, and one in `folder` that a dead process left undone.
+
+        A lock that is stuck is given up.
+        """
         self._is_awaited = True
         try:
             if (thread := self._thread) is not None:
                 thread.join(_PATIENCE)
-            else:
-                self._work()
+            live = folder / TRACE_FILE_NAME
+            with contextlib.suppress(Exception):
+                if is_full(_size(live), self._max_bytes) or self._is_crowded(folder):
+                    self.rotate(folder)
         finally:
             self._is_awaited = False
 
@@ -74,7 +79,8 @@ class Rotator:
         with locked(folder, fcntl.LOCK_EX, self._keep_trying) as is_ours:
             live = folder / TRACE_FILE_NAME
             while is_ours:
-                self._make_room(folder)
+                while self._is_crowded(folder):
+                    self._retire(_rotated(folder)[0])
                 if not is_full(_size(live), self._max_bytes):
                     return
                 numbers = [int(path.name.split(".")[1]) for path in _rotated(folder)]
@@ -96,12 +102,10 @@ class Rotator:
     def _keep_trying(self, waited: float) -> bool:
         return waited < (_PATIENCE_AT_EXIT if self._is_awaited else _PATIENCE)
 
-    def _make_room(self, folder: Path) -> None:
+    def _is_crowded(self, folder: Path) -> bool:
         rotated = _rotated(folder)
-        others = (folder / KEPT_FILE_NAME, folder / DELETED_FILE_NAME)
-        room = _KEPT_AND_ROTATED * self._max_bytes
-        while rotated and sum(map(_size, (*others, *rotated))) > room:
-            self._retire(rotated.pop(0))
+        stored = sum(map(_size, (folder / KEPT_FILE_NAME, folder / DELETED_FILE_NAME, *rotated)))
+        return bool(rotated) and stored > _KEPT_AND_ROTATED * self._max_bytes
 
     def _retire(self, path: Path) -> None:
         """Delete a rotated file, after moving what is worth keeping to file 000000."""
