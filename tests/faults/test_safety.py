@@ -140,7 +140,7 @@ def by_default(model, tmp_path_factory):
 def test_a_hostile_request_id_cannot_drive_a_terminal(by_default):
     for name in ("log", "text", "markdown", "error"):
         text = by_default.texts[name]
-        assert "planted" in text, name
+        assert ("planted" in text) == (name != "markdown"), name
         assert not re.search("[\x1b\x07\u202e]|^/\\.\\./", text, re.MULTILINE), name
 
 

@@ -61,7 +61,9 @@ def flags(tmp_path_factory):
 def soak(model, flags, tmp_path_factory):
     calls, folder = draw_calls(REQUESTS, SEED), tmp_path_factory.mktemp("server")
     run = Soak(calls, _clean_tokens(model, calls))
-    with server(model, folder, *flags, policy="drop", **NO_KERNEL_CACHE) as running:
+    # A longer run needs a larger cap, or its callers' mistakes would only be counted.
+    variables = NO_KERNEL_CACHE | {"TOKENSAN_TRACE_MAX_MB": str(max(64, REQUESTS // 100))}
+    with server(model, folder, *flags, policy="drop", **variables) as running:
         assert send(running.port, WARM_UP).end == "length"
         _send_all(run, running)
         wait_until(lambda: not (running.health() or {}).get("requests"))
