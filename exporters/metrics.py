@@ -14,6 +14,7 @@ from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
     ABOUT_THE_RUN,
+    ONLY_A_NOTICE,
     Cause,
     Event,
     Outcome,
@@ -48,7 +49,7 @@ class Metrics:
 
         # increase() cannot see the first count of a series that did not exist at zero.
         for cause in Cause:
-            for outcome in _OUTCOMES - {Outcome.PAST_END}:
+            for outcome in _OUTCOMES.difference(ONLY_A_NOTICE):
                 self._requests.labels(cause, outcome)
         for reason in ("flood", "unwritable"):
             self._records_dropped.labels(reason)
@@ -79,7 +80,7 @@ class Metrics:
         elif event == Event.OUTCOME:
             # Only here is it known whether a finding lay past its request's end.
             outcome = record["outcome"] if record.get("outcome") in _OUTCOMES else Outcome.UNKNOWN
-            if outcome != Outcome.PAST_END:
+            if outcome not in ONLY_A_NOTICE:
                 self._requests.labels(cause, outcome).inc(times)
         elif severity == Severity.FAULT and event not in ABOUT_A_REQUEST | ABOUT_THE_RUN:
             action = printable(record.get("action") or "unknown")

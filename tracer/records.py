@@ -176,6 +176,9 @@ class Outcome(Name):
     UNKNOWN = "unknown"
 
 
+ONLY_A_NOTICE = (Outcome.PAST_END, Outcome.RECOMPUTED)
+
+
 def is_hop(record: Record) -> bool:
     event = record["event"]
     about_more = event in ABOUT_A_REQUEST or event in ABOUT_THE_RUN

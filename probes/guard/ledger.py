@@ -19,7 +19,7 @@ from tokensan.probes.guard.ranks.other_ranks import OtherRanks
 from tokensan.probes.guard.sites import Stamp, Verdict
 from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.policies import HARMLESS, Stake
-from tokensan.tracer.records import Action, Event, Outcome, Severity
+from tokensan.tracer.records import ONLY_A_NOTICE, Action, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
 from tokensan.tracer.text import shortened
 from tokensan.tracer.write.flood import Allowance
@@ -40,7 +40,6 @@ _WORST_LAST = [
     Outcome.REQUEST_FAILED,
     Outcome.RAISED,
 ]
-_NOTICES = (Outcome.PAST_END, Outcome.RECOMPUTED)
 _OUTCOMES = {
     Action.OBSERVED: Outcome.OBSERVED,
     Action.CLAMPED: Outcome.CLAMPED,
@@ -145,7 +144,7 @@ class Ledger:
             elif self._is_of_a_discarded_step(request_id, verdict):
                 continue
             elif self._is_set_aside(request_id, verdict):
-                if verdict.stake is not Stake.CACHE:
+                if verdict.stake is not Stake.CACHE and not self._is_closed(verdict):
                     self._note(request_id, verdict, Outcome.RECOMPUTED)
             elif verdict.stake is Stake.LATER_TOKEN or verdict.stake in HARMLESS:
                 self._waiting.append(verdict)
@@ -178,7 +177,8 @@ class Ledger:
         for request_id, case in list(self.cases.items()):
             is_retried = case.retried_after is not None
             has_recovered = is_retried and _ask(scheduler, "delivered", request_id, default=0) > 0
-            if has_recovered or not _is_running(scheduler, request_id):
+            is_over = has_recovered or (case.outcome is Outcome.RECOMPUTED and not case.tainted)
+            if is_over or not _is_running(scheduler, request_id):
                 self._end(request_id, case, has_recovered)
 
     def note_failed(self, request_id: str) -> None:
@@ -308,7 +308,7 @@ class Ledger:
             return
         emit(
             Event.OUTCOME,
-            Severity.NOTICE if case.outcome in _NOTICES else Severity.FAULT,
+            Severity.NOTICE if case.outcome in ONLY_A_NOTICE else Severity.FAULT,
             position=None if (verdict.position or 0) < 0 else verdict.position,
             value=verdict.value,
             bound=verdict.bound,

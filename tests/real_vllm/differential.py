@@ -63,11 +63,7 @@ class Differential:
         return broken
 
     def untruths(self, engine):
-        return list(
-            promises.untruths(
-                self.waves, [i for i in engine.trace.incidents() if i["outcome"] != "recomputed"]
-            )
-        )
+        return list(promises.untruths(self.waves, engine.trace.incidents()))
 
     def clean_traffic(self, engine):
         """Serves long requests side by side. Gives the tokens that one then takes from a cache."""

@@ -20,6 +20,8 @@ COMPILED = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 64,
 }
+# Runs a command with a network of its own. All its processes end with the first one.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 DEVICE_PATH = {"TOKENSAN_BACKEND": "triton"}
 
 
@@ -160,6 +162,15 @@ def as_flags(options):
         else:
             flags += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
     return flags
+
+
+def skip_unless_isolated():
+    import pytest  # The rigs, which import this module too, do not have it.
+
+    try:
+        subprocess.run([*ISOLATED, "ip", "link"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("several hosts need `ip`, and an `unshare` that can make a network namespace")
 
 
 def stop(process):

@@ -33,12 +33,14 @@ class Reply:
     finish_reason: str | None = None
     error: dict | None = None  # the body of an HTTP error, or a stream's error event
     ended_at: float = 0.0
+    logprobs: list[float] = field(default_factory=list)
 
     def take(self, message):
         self.error = message.get("error") or self.error
         for choice in message.get("choices", ()):
             self.token_ids += choice.get("token_ids") or []
-            self.finish_reason = choice["finish_reason"] or self.finish_reason
+            self.logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or []
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
 
 
 class Server:
@@ -47,7 +49,7 @@ class Server:
     Other keywords go to `engine_options`. Use it as a context manager.
     """
 
-    def __init__(self, runner, folder, policy=None, wrapped=True, environment=None, **options):
+    def __init__(self, runner, folder, policy=None, /, wrapped=True, environment=None, **options):
         self.rig = runner.rig
         self.folder = Path(folder)
         self.log = self.folder / "server.log"

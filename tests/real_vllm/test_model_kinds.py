@@ -73,14 +73,8 @@ def test_vision_model_whose_marker_is_past_the_vocabulary(start, runner, backend
     assert_clean_and_untouched(engine, traffic, expected)
     for faulty in (generated, with_no_image):
         assert fail_beside(engine, faulty, traffic, expected)[1]["value"] == IMAGE_MARKER
-    if runner == V2_36:
-        assert fail_beside(engine, beside_markers, traffic, expected)[1]["value"] == -5
-        return
-    # This version takes the markers out of the batch, so the lookup's rows have no known owner.
-    first, _, *rest = engine.run(traffic[0], beside_markers, *traffic[1:])
-    assert tokens([first, *rest]) == tokens(expected)
-    unowned = engine.trace.incidents()[-1]
-    assert (unowned["request_id"], unowned["value"], unowned["outcome"]) == (None, -5, "clamped")
+    # 0.17.1 takes the markers out of the batch, so the lookup's rows do not say whose they are.
+    assert fail_beside(engine, beside_markers, traffic, expected)[1]["value"] == -5
 
 
 def test_a_marker_that_reaches_a_text_only_drafter_costs_no_request(start):

@@ -231,7 +231,7 @@ def test_one_off_nans_change_the_tokens_of_stock_vllm(deep, runner):
     "options", [{}, {"drafter": "eagle", "drafts": 2}, {"async_scheduling": False}], ids=str
 )
 def test_one_off_nans_are_healed_and_a_lasting_one_is_not(deep, runner, options):
-    engine = deep(runner, environment=WHOLE_PAGES | {"TOKENSAN_RECOVER": "1"}, **options)
+    engine = deep(runner, environment=WHOLE_PAGES, **options)
     faulty, changed = run_with_one_off_nans(engine, 10 if options else 40)
     assert changed == set()
     assert [each["outcome"] for each in engine.trace.incidents()] == ["recovered"] * len(faulty)

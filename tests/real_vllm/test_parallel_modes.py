@@ -69,20 +69,20 @@ class TestPipeline:
         checks.assert_still_serving(engine, expected)
 
 
-def test_batch_sharded_sampling_has_its_ids_guarded_and_says_that_its_logits_are_not(start, alone):
+def test_batch_sharded_sampling_is_guarded_on_the_rank_that_has_the_logits(start, alone):
     options = {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}
-    faulty = planted("sampled", SMALL_VOCAB)
-    _, sample = start(V2_36, **options).run(bystander(max_tokens=4), faulty)
+    faulty, masked = planted("sampled", SMALL_VOCAB), trigger_b(max_tokens=2)
+    stock = start(V2_36, **options)
+    _, sample = stock.run(bystander(max_tokens=4), faulty)
     assert (sample.finish_reason, sample.token_ids[2]) == ("length", SMALL_VOCAB)
+    (junk,) = stock.run(masked)
+    assert junk.finish_reason == "length" and {*junk.token_ids} != {*masked["allowed_token_ids"]}
 
     engine = start(V2_36, "drop", **options)
-    assert assert_fails_alone(engine, faulty, alone(V2_36, bystander())) == {0, 1}
+    for each in (faulty, masked):
+        assert len(assert_fails_alone(engine, each, alone(V2_36, bystander()))) == 1
     checks.assert_guard_is_sound(engine.trace)
-
-    assert set(checks.unguarded(engine.trace)) == {
-        "logits are not checked under batch-sharded sampling, only ids"
-    }
-    assert checks.symptom(engine, trigger_b(max_tokens=2)) == "junk"
+    assert checks.unguarded(engine.trace) == []
 
 
 @pytest.mark.parametrize("options", [TWO_REPLICAS, IN_LOCKSTEP], ids=["independent", "lockstep"])

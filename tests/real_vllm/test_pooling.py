@@ -10,7 +10,8 @@ from tests.real_vllm.other_checkpoints import POSITIONS, bert
 from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.servers import Server
 
-EMBED, SCORE = (f"tests.real_vllm.inside.pooling:{name}" for name in ("embed", "score"))
+INSIDE = "tests.real_vllm.inside.pooling"
+EMBED, SCORE, ERRORS = (f"{INSIDE}:{name}" for name in ("embed", "score", "errors"))
 LONG_CONTEXT = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 CLEAN = ["the quick brown fox", "jumps"]
 # A digit is one token. vLLM pads the table to 64 rows, so the first text only reads padding.
@@ -22,7 +23,7 @@ def close_to(vectors):
 
 
 @pytest.mark.parametrize("runner", [V1_17, V2_36])
-def test_an_offline_caller_gets_nan_for_a_failed_text_alone(start, runner):
+def test_an_offline_caller_loses_only_the_text_that_failed(start, runner):
     stock = start(runner, None, LONG_CONTEXT, model=bert())
     expected = stock.call(EMBED, texts=CLEAN)
     (plausible,) = stock.call(EMBED, texts=[PAST_THE_TABLE])
@@ -36,7 +37,8 @@ def test_an_offline_caller_gets_nan_for_a_failed_text_alone(start, runner):
 
     vectors = engine.call(EMBED, texts=[CLEAN[0], PAST_THE_TABLE, CLEAN[1], PAST_ITS_PADDING])
     assert vectors[::2] == close_to(expected)
-    assert [[math.isnan(each) for each in vector] for vector in vectors[1::2]] == [[True], [True]]
+    no_vector = [math.nan] if runner == V1_17 else []  # That version's outputs have no `error`.
+    assert vectors[1::2] == [pytest.approx(no_vector, nan_ok=True)] * 2
     assert [(each["cause"], each["outcome"]) for each in engine.trace.incidents()] == 2 * [
         ("position_overflow", "request_failed")
     ]
@@ -44,6 +46,9 @@ def test_an_offline_caller_gets_nan_for_a_failed_text_alone(start, runner):
 
     scores = engine.call(SCORE, query=CLEAN[0], texts=[PAST_ITS_PADDING, CLEAN[0]])
     assert scores == pytest.approx([math.nan, 1], nan_ok=True, abs=1e-5)
+    if runner == V2_36:
+        sound, failed = engine.call(ERRORS, texts=[CLEAN[0], PAST_THE_TABLE])
+        assert sound is None and "position_overflow" in failed
     checks.assert_guard_is_sound(engine.trace)
 
 

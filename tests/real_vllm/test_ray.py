@@ -4,7 +4,6 @@ Ray is started with none of tokensan's settings, as a cluster that was there bef
 """
 
 import json
-import subprocess
 
 import pytest
 
@@ -12,26 +11,23 @@ from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import SMALL_VOCAB
 from tests.real_vllm.engines import Sample
 from tests.real_vllm.rig import (
+    ISOLATED,
     PATIENCE,
     V2_36,
     Trace,
     engine_options,
     importable_from_checkout,
+    skip_unless_isolated,
     stop,
 )
 from tests.real_vllm.traffic import bystander, planted
 
 RIG = V2_36.rig
 HOSTS = ["host-a", "host-b"]
-# In a PID namespace, all of Ray's processes end with the first one.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
 def run_on_ray(folder, *requests):
-    try:
-        subprocess.run([*ISOLATED, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("Ray is only run in a network namespace, and `unshare` cannot make one here")
+    skip_unless_isolated()
     options = engine_options(tensor_parallel_size=2, distributed_executor_backend="ray")
     (folder / "job.json").write_text(json.dumps({"options": options, "requests": requests}))
     hosts, driver = (
@@ -50,6 +46,7 @@ def run_on_ray(folder, *requests):
     return [Sample(**samples[asked["request_id"]][0]) for asked in requests]
 
 
+@pytest.mark.wide  # test_lone_ranks.py has two hosts without Ray.
 @pytest.mark.timeout(3 * PATIENCE)
 def test_each_host_writes_its_own_trace_and_explain_merges_them(tmp_path, start, alone):
     faulty = planted("sampled", SMALL_VOCAB)
@@ -65,7 +62,7 @@ def test_each_host_writes_its_own_trace_and_explain_merges_them(tmp_path, start,
         assert {record["host"] for record in trace.records()} == {host}
         (request,) = trace.records("faulty_request")
         assert request["prompt_token_ids"], "--record-ids did not reach this host"
-        assert any("another host" in line for line in checks.unguarded(trace))
+        assert checks.unguarded(trace) == []
 
     report = Trace(RIG, tmp_path / HOSTS[0]).explain(str(tmp_path / HOSTS[1]), "--json")
     (incident,) = json.loads(report)["incidents"]

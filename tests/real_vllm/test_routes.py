@@ -37,7 +37,7 @@ OTHERS = (
 
 
 def with_every_route(runner, folder, policy, **options):
-    variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "TOKENSAN_RECOVER": "1"}
+    variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     options |= {"enable_scale_out": True} if runner == V2_36 else {}
     return Server(runner, folder, policy, environment=variables, served_model_name="m", **options)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.schema import seconds
-from tokensan.tracer.records import Cause, Event, Outcome, Record, Severity
+from tokensan.tracer.records import ONLY_A_NOTICE, Cause, Event, Record, Severity
 
 _REMEMBERED = 1000  # of each kind of detail; counts stay exact
 _WHAT_PROBES_SAY = ("adapter", "model", "mode", "policy", "attached", "missing", "unguarded")
@@ -55,6 +55,7 @@ class History:
         self.deleted: list[Record] = []  # what rotation removed, for each folder
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
+        self.health_failures = 0  # how often a server was found broken for everyone
         # What a flood left unwritten:
         self.repeated_faults: Counter[tuple[str, str]] = Counter()  # hops, by cause and site
         self.repeated_notices = 0
@@ -68,6 +69,8 @@ class History:
             self.probe_errors[record.get("probe"), record.get("error")] += 1
         elif event == Event.DELETED:
             self.deleted.append(record)
+        elif event == Event.HEALTH:
+            self.health_failures += record.get("healthy") is False
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:
@@ -122,7 +125,7 @@ class History:
         if site == Event.PROBE_ERROR:
             self.probe_errors[None, None] += count
         elif site == Event.OUTCOME:
-            self.repeated_requests += count * (record.get("outcome") != Outcome.PAST_END)
+            self.repeated_requests += count * (record.get("outcome") not in ONLY_A_NOTICE)
         elif record.get("site_severity") == Severity.NOTICE:
             self.repeated_notices += count
         else:

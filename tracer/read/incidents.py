@@ -11,6 +11,7 @@ from tokensan.tracer.read.schema import seconds
 from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
     ABOUT_THE_RUN,
+    ONLY_A_NOTICE,
     Action,
     Cause,
     Event,
@@ -21,7 +22,8 @@ from tokensan.tracer.records import (
 
 _CALL_SECONDS = 5.0  # a stop any later has nothing to do with a call
 _BY_A_STOP = (Outcome.RAISED, Outcome.ENGINE_STOPPED)
-_PASSING = (Event.REPEATS, Event.PROBE_ERROR, Event.POLICY_SWITCH)  # the rest holds for a run
+# The other records hold for a whole run.
+_PASSING = (Event.REPEATS, Event.PROBE_ERROR, Event.POLICY_SWITCH, Event.HEALTH)
 _UNREPAIRED = (Action.OBSERVED, Action.RAISED)
 # With no outcome record, the gravest action decides.
 _OUTCOME_OF_ACTION = {
@@ -57,14 +59,17 @@ class Incident:
         # None for a valid id from a broken logits row.
         self.value: int | None = self.first["value"] if bad or of_notices else None
         self.origin: str | None = self.first["event"] if hops else None
-        causes = (each["cause"] for each in records if each["cause"] != Cause.UNKNOWN)
+        # A harmless repair may come before the fault that decided the outcome.
+        deciding = [ending] if ending and self.first["action"] == Action.SUBSTITUTED else []
+        causes = (each["cause"] for each in (*deciding, *records) if each["cause"] != Cause.UNKNOWN)
         self.cause: str = next(filter(None, causes), Cause.UNKNOWN.value)
         names = (each["request_id"] for each in records if each["request_id"] is not None)
         self.request_id: str | None = next(names, self.first["engine_request_id"])  # or a call
         self.outcome: str = (ending and ending.get("outcome")) or _outcome_of(hops)
-        self.is_notice = of_notices or self.outcome == Outcome.PAST_END
+        self.is_notice = of_notices or self.outcome in ONLY_A_NOTICE
         self.time = seconds(self.first["time"])
         self.stop: Stop | None = None  # if the engine stopped while this was open
+        self.was_retried = False
         self.resumed = False  # an IncidentTracker gave out an earlier part of this incident
 
     def detail(self, name: str) -> Any:
@@ -114,7 +119,7 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
     notices = [hop for hop in hops if hop["severity"] == Severity.NOTICE]
     request = next((each for each in records if each["event"] == Event.REQUEST), None)
     endings = [each for each in records if each["event"] == Event.OUTCOME]
-    real_endings = [each for each in endings if each.get("outcome") != Outcome.PAST_END]
+    real_endings = [each for each in endings if each.get("outcome") not in ONLY_A_NOTICE]
     real_endings.sort(key=lambda each: each.get("outcome") == Outcome.RECOVERED)  # not for long
     ending = next(iter(real_endings + endings[::-1]), None)
     # A later pipeline stage only sees the NaN arrive.
@@ -122,6 +127,8 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
     birth = min(births, key=lambda each: each.get("first_layer") or 0, default=None)
     is_told = faults or (not notices and (request or ending or birth))
     found = [Incident(faults, request, ending, birth)] if is_told else []
+    if found:
+        found[0].was_retried = any(each["event"] == Event.RETRY for each in records)
     if found and is_being_retried(records):
         found[0].outcome = Outcome.UNKNOWN.value
     if notices:

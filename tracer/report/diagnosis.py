@@ -115,7 +115,7 @@ def _nan_logits(facts: Facts) -> Diagnosis:
         "(--enforce-eager) and try another GPU. TOKENSAN_BREAKER stops a server that fails "
         "every request",
     ]
-    return Diagnosis(f"the logits held {what}{facts.at_position}", steps)
+    return Diagnosis(f"{facts.what_was_broken} held {what}{facts.at_position}", steps)
 
 
 def _parameter_overflow(facts: Facts) -> Diagnosis:

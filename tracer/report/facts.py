@@ -52,6 +52,12 @@ class Facts:
         return value if isinstance(value, int | float) else None
 
     @property
+    def what_was_broken(self) -> str:
+        if self.incident.origin == Event.HIDDEN_STATES:
+            return "the hidden states"
+        return "the result" if self.first.get("site") == Event.RESULT else "the logits"
+
+    @property
     def at_position(self) -> str:
         position = self.witness.get("position")
         if position is None:

@@ -28,7 +28,7 @@ def _place(origin: dict[str, object]) -> str:
 
 
 def diagnose_origin(facts: Facts, origin: dict[str, object]) -> Diagnosis:
-    held = f"the logits held NaN or +inf{facts.at_position}"
+    held = f"{facts.what_was_broken} held NaN or +inf{facts.at_position}"
     module, dtype, kind = (printable(origin.get(name)) for name in ("module", "dtype", "kind"))
     if kind == "weight":
         weight = f"{held}; the parameter {printable(origin.get('parameter'))} is not finite"
@@ -51,7 +51,8 @@ def diagnose_origin(facts: Facts, origin: dict[str, object]) -> Diagnosis:
             ["look for an earlier NaN on this server; policies drop and clamp zero such blocks"],
         )
     has_failed = not facts.is_call and facts.incident.outcome == Outcome.REQUEST_FAILED
-    recover = ["with --recover, such a request is computed once more before it fails"] * has_failed
+    may_heal = has_failed and not facts.incident.was_retried
+    recover = ["with --recover, such a request is computed once more before it fails"] * may_heal
     if kind == "transient":
         return Diagnosis(
             f"{held}, but not when it was computed again, eagerly and alone", [_SUSPECTS, *recover]

@@ -34,12 +34,14 @@ _OUTCOMES: dict[str, tuple[str, str]] = {  # for a request, and for a call
     Outcome.OBSERVED: ("the request went on unrepaired", "the id was passed on unrepaired"),
     Outcome.RAISED: ("InvalidTokenError was raised",) * 2,
     Outcome.PAST_END: ("the request had already ended, so no harm was done", "no harm was done"),
+    Outcome.RECOMPUTED: ("it had read another request's faulty KV, and was computed again",) * 2,
     Outcome.ENGINE_STOPPED: ("the engine stopped",) * 2,
     Outcome.UNKNOWN: ("not recorded",) * 2,
 }
 _STOP_REASONS: dict[str | None, str] = {
     "invalid_id": "after an invalid id",
     "index_error": "on an index error that no probe explained",
+    "nan": "on NaN logits, as VLLM_RAISE_ON_LOGIT_NANS asks",
     "assert": "with InvalidTokenError",
     "breaker": "by the breaker, after sustained NaN logits",
     "strict": "by strict mode",
@@ -67,6 +69,10 @@ def what_happened(incident: Incident) -> str:
     if facts.is_crash:
         ended = "it" if incident.first.get("in_program") else "a step"
         return f"an index error ended {ended}, and no probe saw a bad id"
+    if incident.origin == Event.HIDDEN_STATES:
+        return "a NaN reached none of its tokens, and its KV blocks were marked to be zeroed"
+    if incident.first.get("site") == Event.RESULT:
+        return "its embedding, score or prompt logprobs were not finite"
     if incident.origin == Event.LOGITS and "site" in incident.first:
         return "no token can be sampled from a broken logits row"
     if facts.value is None:
@@ -154,6 +160,8 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
             remarks.append(_all_bad_ids(hop))
         if hop.get("model_role") == "drafter" and hop["event"] not in _ALWAYS_THE_DRAFTERS:
             remarks.append("drafter")
+        if hop.get("suspects"):
+            remarks.append(f"in one of {printable(hop['suspects'])} requests, which is not known")
         if hop.get("slot") in ("prompt", "draft"):
             remarks.append(f"in {'the prompt' if hop['slot'] == 'prompt' else 'a draft slot'}")
         if hop.get("replacement") is not None:
@@ -182,6 +190,10 @@ def ending(incident: Incident) -> str:
     facts = Facts(incident)
     sentences = _OUTCOMES.get(incident.outcome)
     sentence = sentences[facts.is_call] if sentences else printable(incident.outcome)
+    if incident.outcome == Outcome.REQUEST_FAILED and incident.first.get("suspects"):
+        sentence = "every request of the step failed"
+    elif incident.outcome == Outcome.REQUEST_FAILED and incident.was_retried:
+        sentence += ", after a second try"
     if facts.is_call and facts.first.get("error") and not incident.stop:
         sentence = f"{facts.text('error')} was raised"
     stop = incident.stop
@@ -192,7 +204,7 @@ def ending(incident: Incident) -> str:
         sentence += f" (policy {printable(policy)})"
     contained = incident.is_notice or incident.outcome in _CONTAINED
     drop_differs = policy in (Policy.TRACE, Policy.ASSERT, Policy.CLAMP) and not contained
-    is_the_cause = stop is None or stop.reason in ("invalid_id", "assert")
+    is_the_cause = stop is None or stop.reason in ("invalid_id", "nan", "assert")
     if drop_differs and is_the_cause and incident.hops and not facts.is_call:
         goes_on = facts.is_only_a_draft or facts.is_later_in_row or facts.is_only_a_penalty
         sentence += "; with policy drop "

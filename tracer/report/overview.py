@@ -153,8 +153,12 @@ class Overview:
             f"the policy was switched from {printable(old)} to {printable(new)}"
             for old, new in history.switches
         ]
+        health = [
+            "the server failed short prompts of tokensan's own too, and /health answered 503 "
+            f"({counted(history.health_failures, 'time')})"
+        ] * bool(history.health_failures)
         gaps = [f"warning: {gap}" for gap in self._gaps]
-        kinds = (self._coverage(), switches, errors, stops, gaps)
+        kinds = (self._coverage(), switches, errors, health, stops, gaps)
         return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]
 
     def _coverage(self) -> Iterator[str]:

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from tokensan.tracer.records import ABOUT_THE_RUN, Cause, Event, Outcome, Record, is_hop
+from tokensan.tracer.records import (
+    ABOUT_THE_RUN,
+    ONLY_A_NOTICE,
+    Cause,
+    Event,
+    Record,
+    is_hop,
+)
 
 INCIDENT_BURST, INCIDENTS_PER_SECOND = 1000, 10  # for each cause and first site
 # Any caller can bring these about at will. Their allowance follows the trace's cap and takes an
@@ -133,7 +140,7 @@ class FloodGate:
 def incidents_counted(repeats: Record) -> int:
     """Return how many requests and calls a `repeats_counted` record stands for."""
     if repeats.get("site") == Event.OUTCOME:
-        return int(repeats.get("count") or 0) * (repeats.get("outcome") != Outcome.PAST_END)
+        return int(repeats.get("count") or 0) * (repeats.get("outcome") not in ONLY_A_NOTICE)
     return int(repeats.get("calls") or 0)
 
 

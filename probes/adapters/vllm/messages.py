@@ -20,7 +20,7 @@ class Envelope(NamedTuple):
     """What the scheduler sends with a step."""
 
     stamp: Stamp | None = None
-    trace_headers: Mapping[str, Mapping[str, str]] = {}  # of the step's new requests
+    traceparents: Mapping[str, str] = {}  # of the step's new requests
     tokenizer_size: int = sys.maxsize  # only the scheduler has a tokenizer
     orders: tuple[Any, ...] = ()  # from the `OrderBook`
     route: str = ""  # a `Route`

@@ -11,8 +11,8 @@ from tokensan.probes import Request
 
 # Findings may be read some steps after their request has ended.
 _LINGER_STEPS = 16
-# A trace header that marks our own requests. No front end passes it on from a client.
-INTERNAL = "tokensan"
+# The extra argument that marks our own requests. A client's JSON cannot hold bytes.
+INTERNAL = {"tokensan": b"internal"}
 # Sampling parameters, with the value at which each is not worth recording.
 _PARAMETERS = {
     "temperature": None,
@@ -51,7 +51,8 @@ class _Entry(NamedTuple):
     multimodal: bool
     sampling_params: Any
     lora: str | None
-    trace_headers: Mapping[str, str]
+    traceparent: str | None
+    is_internal: bool
     placeholders: Sequence[Any]  # where the markers of each image or sound lie
 
     def without_markers(self) -> Iterator[int]:
@@ -69,7 +70,7 @@ class RequestBook:
         self._ended: deque[dict[str, _Entry]] = deque(maxlen=_LINGER_STEPS)
         self._unchecked_prompts: dict[str, int] = {}
 
-    def update(self, scheduler_output: Any, headers: Mapping[str, Mapping[str, str]]) -> list[str]:
+    def update(self, scheduler_output: Any, traceparents: Mapping[str, str]) -> list[str]:
         """Note a step's requests, and return the ids of the new ones. A resumed one is not new."""
         if finished := scheduler_output.finished_req_ids:
             known = finished & self._running.keys()
@@ -80,13 +81,16 @@ class RequestBook:
         for new in scheduler_output.scheduled_new_reqs:
             embeds = getattr(new, "prompt_embeds", None)
             prompt, features = new.prompt_token_ids or (), getattr(new, "mm_features", None) or ()
+            extras = getattr(new.sampling_params, "extra_args", None)
+            extras = extras or getattr(new.pooling_params, "extra_kwargs", None)
             entry = _Entry(
                 prompt=prompt,
                 prompt_length=len(prompt if prompt or embeds is None else embeds),
                 multimodal=bool(features) or embeds is not None,
                 sampling_params=new.sampling_params,
                 lora=getattr(new.lora_request, "lora_name", None),
-                trace_headers=headers.get(new.req_id, {}),
+                traceparent=traceparents.get(new.req_id),
+                is_internal=extras == INTERNAL,
                 placeholders=[each.mm_position for each in features],
             )
             if new.req_id not in self._running:
@@ -125,7 +129,7 @@ class RequestBook:
                     entry.multimodal,
                     details=lambda: self._details(entry),
                     without_markers=entry.without_markers,
-                    is_internal=INTERNAL in entry.trace_headers,
+                    is_internal=entry.is_internal,
                 )
         return None
 
@@ -148,5 +152,5 @@ class RequestBook:
             "constraints": list(constraints),
             "constraint_values": constraints,
             "lora": entry.lora,
-            "traceparent": entry.trace_headers.get("traceparent"),
+            "traceparent": entry.traceparent,
         }

@@ -71,11 +71,16 @@ def stamp(call: Call) -> None:
     scheduler, output = call["self"], call.result
     if (state := getattr(scheduler, _ATTRIBUTE, None)) is None:
         return
-    new_requests = (scheduler.requests[new.req_id] for new in output.scheduled_new_reqs)
-    headers = {each.request_id: each.trace_headers for each in new_requests if each.trace_headers}
+    traceparents = {}
+    for new in output.scheduled_new_reqs:
+        headers = scheduler.requests[new.req_id].trace_headers
+        if headers and "traceparent" in headers:
+            traceparents[new.req_id] = headers["traceparent"]
     stamp, quarantine = state.ledger.stamp(), state.quarantine
     for_workers = quarantine.orders.take()
-    messages.put_envelope(output, stamp, headers, state.tokenizer_size, for_workers, state.route)
+    messages.put_envelope(
+        output, stamp, traceparents, state.tokenizer_size, for_workers, state.route
+    )
     quarantine.note_step(stamp.number, output)
     # Blocks enter the prefix cache as they are scheduled.
     for request_id in (*state.ledger.tainted(), *state.failures.due):

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from vllm import PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
 
 from tests.real_vllm.checkpoints import HIDDEN
 
@@ -60,6 +60,13 @@ def generate(llm, requests):
     outputs = llm.generate(prompts, list(map(_sampling_params, requests)), use_tqdm=False)
     _drain(llm)
     return {one["request_id"]: _samples(out) for one, out in zip(requests, outputs, strict=True)}
+
+
+def beam_search(llm, prompts):
+    """For each prompt, the tokens and the finish reason of each of its sequences."""
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+    outputs = llm.beam_search(prompts, BeamSearchParams(beam_width=2, max_tokens=2))
+    return [[(beam.tokens, beam.finish_reason) for beam in each.sequences] for each in outputs]
 
 
 def watch_sampling_history(llm):

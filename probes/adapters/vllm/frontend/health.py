@@ -79,22 +79,17 @@ class Health:
         engine, vllm = self._engine, sys.modules["vllm"]
         self._hide_stats()
         tokenizer = engine.renderer.tokenizer
-        ids = tokenizer.encode(text) if tokenizer else list(text.encode())
+        prompt = {"prompt_token_ids": tokenizer.encode(text) if tokenizer else [*text.encode()]}
         request_id = f"{self._prefix}-{secrets.token_hex(4)}"
-        arguments = {"request_id": request_id, "trace_headers": {INTERNAL: "health"}}
         if engine.model_config.runner_type == "pooling":
             tasks = [each for each in await engine.get_supported_tasks() if each in _POOLING_TASKS]
             if not tasks:
                 return False
-            params = vllm.PoolingParams(task=tasks[0], skip_reading_prefix_cache=True)
-            replies = engine.encode({"prompt_token_ids": ids}, params, **arguments)
+            params = vllm.PoolingParams(task=tasks[0], extra_kwargs=dict(INTERNAL))
+            replies = engine.encode(prompt, params, request_id)
         else:
-            params = vllm.SamplingParams(
-                temperature=0, max_tokens=1, skip_reading_prefix_cache=True
-            )
-            replies = engine.generate(
-                {"prompt_token_ids": ids}, params, data_parallel_rank=replica, **arguments
-            )
+            params = vllm.SamplingParams(temperature=0, max_tokens=1, extra_args=dict(INTERNAL))
+            replies = engine.generate(prompt, params, request_id, data_parallel_rank=replica)
         try:
             *_, last = [each async for each in replies]
         except Exception as error:  # a pooling request has no finish reason

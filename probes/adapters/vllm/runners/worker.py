@@ -100,7 +100,7 @@ class Worker:
             if self.runner.vllm_config.kv_transfer_config is None:
                 self.scrub()
         scheduled = scheduler_output.num_scheduled_tokens
-        if new_requests := self._book.update(scheduler_output, envelope.trace_headers):
+        if new_requests := self._book.update(scheduler_output, envelope.traceparents):
             self.session.new_requests(new_requests)
         if self.arrivals.suspects:
             self.arrivals.forget(scheduler_output.finished_req_ids)

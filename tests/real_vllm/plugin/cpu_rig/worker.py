@@ -49,8 +49,11 @@ class RigWorker(gpu_worker.Worker):
     def _rendezvous(self):
         """A file, since PyTorch's TCP store listens on every interface."""
         folder = Path(os.environ["CPU_RIG_SCRATCH"])
-        replica = self.parallel_config.data_parallel_index
-        return (folder / f"rendezvous-{self.vllm_config.instance_id}-{replica}").as_uri()
+        parallel = self.parallel_config
+        server = self.vllm_config.instance_id if parallel.nnodes == 1 else "of-all-hosts"
+        if parallel.distributed_executor_backend == "external_launcher":
+            server = "of-all-ranks"
+        return (folder / f"rendezvous-{server}-{parallel.data_parallel_index}").as_uri()
 
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
@@ -61,7 +64,7 @@ class RigWorker(gpu_worker.Worker):
     def determine_available_memory(self):
         if self.warms_up:
             self.model_runner.profile_run()
-        return KV_CACHE_BYTES
+        return int(os.environ.get("CPU_RIG_KV_CACHE_BYTES", KV_CACHE_BYTES))
 
     def initialize_from_config(self, kv_cache_config):
         # A draft model's layers repeat the target's indices, which only known platforms may do.
