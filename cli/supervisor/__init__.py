@@ -36,8 +36,14 @@ def supervise(arguments: Sequence[str], config: Settings, hook: Mapping[str, str
 
         monitor.start()
         status = command.wait()
-        if stopped := command.stop_leftovers():
-            say(f"stopped {stopped} process{'es' * (stopped != 1)} that the command left running")
+        left = command.wait_for_leftovers()
+        if left and command.was_stopped:
+            say(f"stopped {_processes(command.stop_leftovers())} that the command left running")
+        elif left:
+            say(
+                f"the command left {_processes(left)} running; "
+                "later incidents are in the trace, and not in this report"
+            )
         monitor.stop()
         if status == 0 and monitor.summary.engine_stopped:
             status = ENGINE_STOPPED_STATUS
@@ -45,3 +51,7 @@ def supervise(arguments: Sequence[str], config: Settings, hook: Mapping[str, str
         flush()
         monitor.finish()
         return status
+
+
+def _processes(count: int) -> str:
+    return f"{count} process{'es' * (count != 1)}"

@@ -1,4 +1,4 @@
-"""The supervisor as a parent: it starts the command, forwards signals, and leaves nothing behind.
+"""The supervisor as a parent: it starts the command, forwards signals, and reaps orphans.
 
 The command stays in the supervisor's process group, so the terminal, Ctrl-Z and pipelines work as
 they do without tokensan.
@@ -34,8 +34,9 @@ _FORWARDED = {
     *range(getattr(signal, "SIGRTMIN", 0), getattr(signal, "SIGRTMAX", -1) + 1),
 }
 _AWAITED = {*_FORWARDED, signal.SIGCHLD}
-# What the command's leftover processes are sent, and how many seconds they then get to exit.
-_CLEAN_UP = ((0, 1.0), (signal.SIGTERM, 5.0), (signal.SIGKILL, 5.0))
+_GRACE_SECONDS = 1.0  # for processes that end by themselves once the command has
+# What a stopped command's leftovers are sent, and how many seconds they then get to exit.
+_CLEAN_UP = ((signal.SIGTERM, 5.0), (signal.SIGKILL, 5.0))
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -46,6 +47,7 @@ class Command:
         """Start the command, or raise OSError."""
         # Children inherited through exec, such as the `tee` of `2> >(tee log)`, are not its own.
         self._bystanders = _descendants(set())
+        self._forwarded: set[int] = set()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so can be found
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -78,16 +80,32 @@ class Command:
                 # The terminal signals the whole group, and a second Ctrl-C means "force quit".
                 if not typed or os.getpgid(self._process.pid) != os.getpgrp():
                     os.kill(self._process.pid, number)
+                    self._forwarded.add(number)
         return status
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether a signal that we sent ended the command, which a shell reports as 128 + N.
+
+        A command that handles the signal and exits in its own way has chosen what to leave running.
+        """
+        return any(self._process.returncode in (-each, 128 + each) for each in self._forwarded)
+
+    def wait_for_leftovers(self) -> int:
+        """Give what the command left running a moment to end, and return how many have not."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while (leftovers := self._leftovers()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return len(leftovers)
+
     def stop_leftovers(self) -> int:
-        """Ends what the command left running, and returns how many had to be told to."""
+        """End what the command left running, and return how many processes that was."""
         told: set[tuple[int, int]] = set()
         for number, patience in _CLEAN_UP:
             deadline = time.monotonic() + patience
             while time.monotonic() < deadline and (leftovers := self._leftovers()):
                 for pid in leftovers:
-                    if number and (pid, number) not in told:
+                    if (pid, number) not in told:
                         told.add((pid, number))
                         with contextlib.suppress(OSError):
                             os.kill(pid, number)

@@ -141,11 +141,27 @@ def test_ctrl_c_at_a_terminal_reaches_the_command_once(tmp_path):
     os.close(terminal)
 
 
-def test_no_process_is_left_behind_however_it_detached(tmp_path):
-    script = "setsid sleep 600 >&- 2>&- & echo $!; trap '' TERM; sleep 600 >&- 2>&- & echo $!"
-    result = finish(wrapped(["sh", "-c", script]), tmp_path)
-    assert [is_gone(int(pid)) for pid in result.stdout.split()] == [True, True]
-    assert "stopped 2 processes" in result.stderr
+def test_a_command_that_we_stopped_leaves_no_process_behind_however_it_detached(tmp_path):
+    script = "setsid sleep 600 >&- 2>&- & a=$!; trap '' TERM; sleep 600 >&- 2>&- & trap - TERM"
+    with running(wrapped(["sh", "-c", f"{script}; echo $a $!; wait"]), tmp_path) as run:
+        pids = run.stdout.readline().split()
+        run.terminate()
+        stderr = run.communicate(timeout=TIMEOUT)[1]
+        assert [is_gone(int(pid)) for pid in pids] == [True, True]
+    assert "stopped 2 processes" in stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("exit 3", 3), ("kill $$", -signal.SIGTERM), ("trap 'exit 0' TERM; kill $PPID; wait", 0)],
+    ids=["it fails", "another sender's signal", "it handles our signal"],
+)
+def test_a_command_that_ends_in_its_own_way_keeps_what_it_detached(tmp_path, ending, status):
+    command = wrapped(["sh", "-c", f"sleep 600 >&- 2>&- & echo $!; {ending}"])
+    with running(command, tmp_path) as run:
+        stdout, stderr = run.communicate(timeout=TIMEOUT)
+        assert (run.returncode, is_gone(int(stdout))) == (status, False)
+    assert "left 1 process running" in stderr
 
 
 def test_a_child_inherited_through_exec_is_left_alone(tmp_path):
