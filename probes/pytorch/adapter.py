@@ -7,7 +7,7 @@ from tokensan.probes.adapter import Adapter
 from tokensan.probes.attaching.patching import Coverage, announce
 from tokensan.probes.programs import early_checks, samples, uncaught
 from tokensan.probes.pytorch import embedding, lookups
-from tokensan.probes.pytorch.compile_cache import tag_compile_cache
+from tokensan.probes.pytorch.compile_cache import graphs_guarded
 from tokensan.tracer.settings import settings
 
 
@@ -21,8 +21,8 @@ class PyTorchAdapter(Adapter):
             return
         checks_all = settings().check_indices  # a bad setting must stop this, not every lookup
         self._undo = contextlib.ExitStack()
-        tag_compile_cache()
         self._undo.enter_context(embedding.probed())
+        self._undo.enter_context(graphs_guarded())
         self._undo.enter_context(uncaught.hooks_installed())
         if checks_all:
             self._undo.enter_context(early_checks.CheckIndices())

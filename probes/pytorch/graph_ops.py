@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tokensan.probes.pytorch import lookups
+from tokensan.probes.pytorch.compile_cache import guards_graphs
 
 # `torch.library.custom_op` is shorter, but imports torch._dynamo and slows every call.
 _library = torch.library.Library("tokensan", "FRAGMENT")
@@ -27,8 +28,13 @@ def _define(schema: str, check: Any) -> Any:
     return getattr(torch.ops.tokensan, name).default
 
 
+def _check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
+    # A graph outlives the `activate` under which it was compiled.
+    return lookups.check_table(ids, rows, weight) if guards_graphs.is_set() else ids
+
+
 check_table = _define(
-    "check_table(Tensor ids, SymInt rows, Tensor? weight) -> Tensor", lookups.check_table
+    "check_table(Tensor ids, SymInt rows, Tensor? weight) -> Tensor", _check_table
 )
 check_layer = _define(
     "check_layer(Tensor ids, SymInt bound, SymInt stored_rows, str name, str function) -> Tensor",
