@@ -15,7 +15,7 @@ class DeliberateStop(Exception):
 
 
 class InvalidTokenError(DeliberateStop, IndexError):
-    """A bad id under the policy `assert`, or where there is no request to fail instead.
+    """A bad id under the policy `assert`, at a check with no request to fail, or under `activate`.
 
     It is an `IndexError`, as what PyTorch raises for the same id on a CPU is.
     """
@@ -38,6 +38,10 @@ class InvalidTokenError(DeliberateStop, IndexError):
         self.request_id = request_id
         self.site = site
         self.origin = origin
+
+
+class RuntimeInvalidTokenError(InvalidTokenError, RuntimeError):
+    """The same, where PyTorch's error is or may be a `RuntimeError`, so that its handlers run."""
 
 
 class EngineStopped(DeliberateStop, RuntimeError):

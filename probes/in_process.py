@@ -9,7 +9,7 @@ from tokensan.probes import activation
 from tokensan.probes.guard.session import drain_all
 from tokensan.probes.injector import inject
 from tokensan.probes.programs import uncaught
-from tokensan.probes.pytorch.calls import shows_reports
+from tokensan.probes.pytorch.faults import shows_reports
 from tokensan.tracer.read.incidents import Trace
 from tokensan.tracer.read.reader import read_records
 from tokensan.tracer.report.json_report import summary

@@ -4,6 +4,7 @@ Each check syncs. A loss is computed once a step, so it is always checked. Every
 checked only with `TOKENSAN_CHECK_INDICES=1`.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,31 +13,46 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tokensan.probes.attaching.patching import Probe
-from tokensan.probes.errors import contained
+from tokensan.probes.errors import RuntimeInvalidTokenError, contained
 from tokensan.probes.guard.device import is_capturing
 from tokensan.probes.guard.step import current_step
 from tokensan.probes.programs.consumers import takes_indices
 from tokensan.probes.programs.failing_call import culprit_in
-from tokensan.probes.programs.recording import record_row, record_use
+from tokensan.probes.programs.reading import is_a
+from tokensan.probes.programs.recording import record_culprit
 from tokensan.probes.programs.stack import current_stack
+from tokensan.probes.pytorch.calls import calls, policy_of_a_call
+from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import settings
 
 
-def _check(function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    if (
-        current_step() or not tensors or not _is_on_a_gpu(tensors)
-    ):  # an engine's steps must not sync
-        return
+class _Call(threading.local):
+    is_recorded = False  # under a function mode, a loss calls itself once more
+
+
+_call = _Call()
+
+
+def _check(function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Record a bad index among the arguments, and return whether one is passed on."""
+    tensors = [each for each in (*args, *kwargs.values()) if is_a(each, Tensor)]
+    with torch._C.DisableTorchFunction():
+        # An engine's steps must not sync.
+        if current_step() or not tensors or not _is_on_a_gpu(tensors):
+            return False
+        with torch._C._DisableTorchDispatch():
+            return _record(function, args, kwargs, any(each.is_cuda for each in tensors))
+
+
+def _record(function: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_cuda: bool) -> bool:
     if (culprit := culprit_in(function, args, kwargs)) is None:
-        return
-    if culprit.use is not None:
-        error = record_use(culprit.use, culprit.flat, current_stack())
-    else:
-        row, peak = culprit.row or (0, 0.0)
-        error = record_row(row, peak, current_stack())
-    if error is not None:
-        raise error
+        return False
+    # Nothing is clamped here: no substitute for a label or an index is right.
+    passes_on = policy_of_a_call(is_on_a_gpu=is_cuda) is Policy.TRACE
+    fault = record_culprit(culprit, current_stack(), Policy.TRACE if passes_on else Policy.ASSERT)
+    if fault is not None and not passes_on:
+        raise fault.error(RuntimeInvalidTokenError)
+    return True
 
 
 def _is_on_a_gpu(tensors: list[Tensor]) -> bool:
@@ -53,13 +69,26 @@ def _is_on_a_gpu(tensors: list[Tensor]) -> bool:
 check = contained("a function that takes indices", _check)
 
 
+def _call_checked(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if torch.compiler.is_compiling() or _call.is_recorded or not check(name, args, kwargs):
+        return function(*args, **kwargs)
+    _call.is_recorded = True
+    try:
+        return function(*args, **kwargs)
+    except (IndexError, RuntimeError) as error:
+        calls().join_passed_on(error)
+        raise
+    finally:
+        _call.is_recorded = False
+
+
 def _check_first(loss: Callable[..., Any]) -> Callable[..., Any]:
     name = loss.__name__
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            check(name, args, kwargs)
-        return loss(*args, **kwargs)
+        return _call_checked(name, loss, args, kwargs)
 
     return checked
 
@@ -79,5 +108,5 @@ class CheckIndices(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         is_wrapped = name in ("cross_entropy", "nll_loss")
         if not torch.compiler.is_compiling() and takes_indices(name) and not is_wrapped:
-            check(name, args, kwargs)
+            return _call_checked(name, function, args, kwargs)
         return function(*args, **kwargs)

@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+import torch
+
 from tokensan.probes.errors import dispensable
 from tokensan.probes.guard.sites import Index
-from tokensan.probes.programs import samples, stack, vocabularies
+from tokensan.probes.programs import reading, samples, stack, vocabularies
 from tokensan.probes.programs.consumers import Use
 
 _OF_TOKENS = re.compile(r"tok(?!en_type)|word|wte|vocab|shared|^emb(ed(ding)?s?)?(_in|bag)?$", re.I)
@@ -15,7 +17,7 @@ def evidence(use: Use, flat: int, frames: stack.Stack, table: str | None = None)
     """Return a record's own fields for `use.ids.reshape(-1)[flat]`. `table` names an embedding."""
     fields: dict[str, Any] = {"index": use.index, "argument": use.argument}
     fields["caller"] = stack.caller(frames)
-    with dispensable("the evidence of a fault"):
+    with dispensable("the evidence of a fault"), torch._C.DisableTorchFunction():
         model, _ = stack.outermost_call(frames)
         index = fields["index"] = _kind(use, model, table)
         source = stack.source_of(frames, use.ids, flat, use.index, use.ignored)
@@ -54,7 +56,8 @@ def _about_the_consumer(use: Use, model: object, frames: stack.Stack) -> dict[st
     fields: dict[str, Any] = {}
     if use.index is Index.LABEL:
         fields["ignore_index"] = use.ignored
-        if getattr(getattr(model, "config", None), "num_labels", None) == use.bound:
+        labels = reading.contents(reading.attribute(stack.config_of(model), "id2label"))
+        if labels is not None and len(labels) == use.bound:
             fields["num_labels"] = use.bound
     for frame, _ in stack.outside_pytorch(frames)[:1]:
         owner = frame.f_locals.get("self")

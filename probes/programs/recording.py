@@ -4,51 +4,46 @@ from typing import Any
 
 from tokensan.kernels.guard.board import Finding
 from tokensan.kernels.guard.torch_kernels import health_of
-from tokensan.probes.errors import InvalidTokenError
 from tokensan.probes.guard.sites import Role, Site
 from tokensan.probes.programs import stack
 from tokensan.probes.programs.consumers import Use
 from tokensan.probes.programs.evidence import evidence
+from tokensan.probes.programs.failing_call import Culprit
 from tokensan.probes.pytorch.calls import calls
+from tokensan.probes.pytorch.faults import Fault
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 from tokensan.tracer.write.processors import stack_lines
-from tokensan.tracer.write.switch import current_policy
 
 
 def record_use(
-    use: Use, flat: int, frames: stack.Stack, raised: BaseException | None = None, **own: Any
-) -> InvalidTokenError | None:
-    """Record a bad index. Returns the error to raise, unless the policy only traces."""
+    use: Use, flat: int, frames: stack.Stack, policy: Policy, **own: Any
+) -> Fault | None:
+    """Record a bad index, as raised under the policy `assert` and as passed on under `trace`."""
     ids = use.ids.reshape(-1)
     finding = Finding.of_id(int(ids[flat]), use.bound)._replace(column=flat)
     fields = evidence(use, flat, frames) | {"shape": use.ids.shape, "dtype": use.ids.dtype} | own
     event = Event.DECODE if use.function == "decode" else Event.INDEX
-    return _record(Site(event, use.function, role=Role.HISTORY), finding, frames, raised, fields)
+    return _record(Site(event, use.function, role=Role.HISTORY), finding, frames, policy, fields)
 
 
-def record_row(
-    row: int, peak: float, frames: stack.Stack, raised: BaseException | None = None
-) -> InvalidTokenError | None:
-    """Record a row of probabilities that `multinomial` cannot sample from."""
-    site, finding = (
-        Site("multinomial", "multinomial", role=Role.SAMPLED),
-        Finding.of_row(health_of(peak)),
-    )
+def record_culprit(
+    culprit: Culprit, frames: stack.Stack, policy: Policy, **own: Any
+) -> Fault | None:
+    """Record a bad index, or a row of probabilities that `multinomial` cannot sample from."""
+    if culprit.use is not None:
+        return record_use(culprit.use, culprit.flat, frames, policy, **own)
+    row, peak = culprit.row or (0, 0.0)
+    site = Site("multinomial", "multinomial", role=Role.SAMPLED)
     fields = {"row": row, "position": None, "caller": stack.caller(frames), "probabilities": True}
-    return _record(site, finding, frames, raised, fields)
+    return _record(site, Finding.of_row(health_of(peak)), frames, policy, fields | own)
 
 
 def _record(
-    site: Site, finding: Finding, frames: stack.Stack, raised: BaseException | None, fields: Any
-) -> InvalidTokenError | None:
-    policy = current_policy()
-    fields |= {"policy": policy, "stack": stack_lines(frames[::-1])}
-    if raised is not None:
-        fields["error"] = type(raised).__name__
-    # Nothing is clamped here: no substitute for a label or an index is right.
-    only_traces = policy is Policy.TRACE and raised is None
-    step = calls().host_step(Policy.TRACE if only_traces else Policy.ASSERT, is_call=True)
-    with step.findings.lock:
+    site: Site, finding: Finding, frames: stack.Stack, policy: Policy, fields: Any
+) -> Fault | None:
+    with calls().findings.lock:
+        step = calls().host_step(policy, is_call=True)
+        fields["stack"] = stack_lines(frames[::-1])
         step.findings.report(step, site, finding, None, fields)
-        return calls().error_of(step.verdicts)
+        return calls().take_fault(step)

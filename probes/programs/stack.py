@@ -17,12 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from tokensan.probes.guard.sites import Index
+from tokensan.probes.programs.reading import attribute, is_a
 
 Stack = list[tuple[FrameType, int]]  # frames with their lines, innermost first
 
 _MACHINERY = ("torch.", "tokensan.probes.", "tokensan.kernels.")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_WRAPPED = ("module", "_orig_mod", "base_model", "model")
 _NAMES = {
     Index.LABEL: re.compile("label|target|_positions"),
     Index.POSITION: re.compile("position"),
@@ -149,8 +151,8 @@ def receiver(frame: FrameType) -> nn.Module | None:
 
 
 def is_module(value: object) -> bool:
-    # `isinstance` would wake lazy proxies, and a module has no `_modules` until it is initialised.
-    return issubclass(type(value), nn.Module) and "_modules" in vars(value)
+    # A module has no `_modules` until it is initialised.
+    return is_a(value, nn.Module) and attribute(value, "_modules") is not None
 
 
 def is_readable_ids(value: Any) -> bool:
@@ -174,9 +176,18 @@ def _setting(model: nn.Module | None, given: Mapping[str, Any], value: int) -> S
         if name.endswith("_token_id") and type(argument) is int and argument == value:
             return Source(name)
     for name in ("generation_config", "config"):
-        config = given.get(name) or getattr(model, name, None)
-        if getattr(config, "pad_token_id", None) == value:
+        config = config_of(model, name) if given.get(name) is None else given[name]
+        if type(pad := attribute(config, "pad_token_id")) is int and pad == value:
             return Source(f"{name}.pad_token_id")
+    return None
+
+
+def config_of(model: object, name: str = "config") -> object:
+    """Return a configuration that a model holds, or the model inside a wrapper such as PEFT's."""
+    for _ in _WRAPPED:  # wrappers nest no deeper, and a module may hold itself
+        if (config := attribute(model, name)) is not None:
+            return config
+        model = next(filter(is_module, (attribute(model, each) for each in _WRAPPED)), None)
     return None
 
 
@@ -189,4 +200,4 @@ def _variadic(frame: FrameType) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     names = iter(code.co_varnames[code.co_argcount + code.co_kwonlyargcount :])
     args = frame.f_locals.get(next(names)) if code.co_flags & inspect.CO_VARARGS else None
     kwargs = frame.f_locals.get(next(names)) if code.co_flags & inspect.CO_VARKEYWORDS else None
-    return args if isinstance(args, tuple) else (), kwargs if isinstance(kwargs, dict) else {}
+    return args if type(args) is tuple else (), kwargs if type(kwargs) is dict else {}

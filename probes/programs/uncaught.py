@@ -8,7 +8,6 @@ import itertools
 import re
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,19 +18,18 @@ from tokensan.probes.attaching.patching import Call, Probe
 from tokensan.probes.errors import DeliberateStop, dispensable
 from tokensan.probes.guard.crashes import SEEN, record_program_crash
 from tokensan.probes.guard.sites import Index
-from tokensan.probes.programs import stack
+from tokensan.probes.programs import reading, stack, vocabularies
 from tokensan.probes.programs.consumers import Use
+from tokensan.probes.programs.expressions import plain
 from tokensan.probes.programs.failing_call import culprit_at
-from tokensan.probes.programs.recording import record_row, record_use
-from tokensan.probes.pytorch.calls import calls
+from tokensan.probes.programs.recording import record_culprit, record_use
+from tokensan.probes.pytorch.calls import REFUSAL, calls
+from tokensan.probes.pytorch.faults import NOTE_PREFIX, Fault, add_report
+from tokensan.tracer.policies import Policy
 
-# How PyTorch's CPU kernels refuse an index or a row of probabilities.
-_REFUSAL = re.compile(
-    r"out of bounds|out of DATA bounds|index out of range in self|out of range: tried to access"
-    r"|Class values must|probability tensor contains|invalid multinomial|Expected idx >= 0"
-    r"|but found idx|of input takes value|INDICES element is out|Expected i < index_size"
+_WITH_NUMBERS = re.compile(
+    r"(?:index |id=)(-?\d+) (?:is out of bounds for dimension \d+ with size |axis_dim=)(\d+)"
 )
-_WITH_NUMBERS = re.compile(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)")
 _DECODERS = ("_decode", "decode", "batch_decode", "convert_ids_to_tokens")
 
 
@@ -44,57 +42,71 @@ def explain(error: BaseException | None) -> None:
         error = error.__cause__
     if outer is None or not isinstance(error, Exception) or error.__traceback__ is None:
         return
-    if vars(error).get(SEEN):
+    if vars(error).get(SEEN) and not isinstance(error, DeliberateStop):
         return
     vars(error)[SEEN] = True
-    with dispensable("the explanation of an error"):
+    with dispensable("the explanation of an error"), torch._C.DisableTorchFunction():
         if isinstance(error, DeliberateStop):
-            if outer is not error and (report := getattr(error, "report", None)):
-                outer.args = (f"{outer}\n\n{report}",)
-        elif _record(error):
-            calls().add_report(outer)
+            if "report" not in vars(outer):
+                add_report(outer, vars(error).get("report"))
+        elif not _is_retold(error) and (fault := _record(error)) is not None:
+            fault.explain(outer)
 
 
-def _record(error: Exception) -> bool:
+def _is_retold(error: Exception) -> bool:
+    """Return whether `error` quotes one that is recorded, as a `DataLoader` does a worker's."""
+    return f"\n{NOTE_PREFIX}" in reading.text_of(error)
+
+
+def _record(error: Exception) -> Fault | None:
     assert error.__traceback__ is not None
-    frames, message = stack.stack_of(error.__traceback__), str(error)
+    frames, message = stack.stack_of(error.__traceback__), reading.text_of(error)
+    raised = {"error": type(error).__name__}
     if (decoded := _bad_decode(frames)) is not None:
-        use, flat, own = decoded
-        return record_use(use, flat, frames, error, **own) is not None
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    if stack.module_name(innermost) == "tokensan.probes.pytorch.embedding":
-        return False  # recorded already, under the policy `trace`
-    culprit = culprit_at(*frames[0]) if _REFUSAL.search(message) else None
-    if culprit is not None and culprit.row is not None:
-        record_row(*culprit.row, frames, error)
-    elif culprit is not None and culprit.use is not None:
-        record_use(culprit.use, culprit.flat, frames, error)
-    elif match := _WITH_NUMBERS.search(message):
+        use, flat = decoded
+        return record_use(use, flat, frames, Policy.ASSERT, **raised, supplied_as=use.argument)
+    culprit = culprit_at(*frames[0]) if REFUSAL.search(message) else None
+    if culprit is not None and culprit.use is not None:
+        return record_culprit(culprit, frames, Policy.ASSERT, **raised)
+    if (fault := calls().fault_behind(error)) is not None:
+        return fault
+    if culprit is not None:
+        return record_culprit(culprit, frames, Policy.ASSERT, **raised)
+    if match := _WITH_NUMBERS.search(message):
         use = Use("tensor indexing", "index", torch.tensor(int(match[1])), int(match[2]))
-        unseen = dict.fromkeys(("position", "shape", "dtype"))
-        record_use(use, 0, frames, error, **unseen, function=None)
-    else:
+        unseen = dict.fromkeys(("position", "shape", "dtype", "function"))
+        return record_use(use, 0, frames, Policy.ASSERT, **raised, **unseen)
+    is_reworded = error.__context__ is not None and vars(error.__context__).get(SEEN)
+    if type(error).__str__ is BaseException.__str__ and message and not is_reworded:
         record_program_crash(error, stack.caller(frames))
-        return False
-    return True
+    return None
 
 
-def _bad_decode(frames: stack.Stack) -> tuple[Use, int, dict[str, Any]] | None:
+def _bad_decode(frames: stack.Stack) -> tuple[Use, int] | None:
     """Return the bad id that a transformers tokenizer was asked to decode, if that is the error."""
     inside = [*itertools.takewhile(lambda each: stack.is_library(each[0]), frames)]
     for frame, _ in reversed(inside):
-        code, tokenizer = frame.f_code, frame.f_locals.get("self")
-        if code.co_name not in _DECODERS or not hasattr(tokenizer, "added_tokens_decoder"):
+        code, owner = frame.f_code, frame.f_locals.get("self")
+        if code.co_name not in _DECODERS or not vocabularies.is_tokenizer(owner):
             continue
-        given = frame.f_locals.get(code.co_varnames[1])
-        rows = given.tolist() if hasattr(given, "tolist") else given  # type: ignore[union-attr]
-        rows = [torch.as_tensor(row) for row in rows] if isinstance(rows, list | tuple) else []
-        is_batch = bool(rows) and rows[0].dim() > 0
-        ids = pad_sequence(rows, batch_first=True) if is_batch else torch.tensor(rows or given)
-        use = Use("decode", code.co_varnames[1], ids, len(tokenizer), index=Index.TOKEN)  # type: ignore[arg-type]
+        tokenizer, argument = vocabularies.read_tokenizer(owner), code.co_varnames[1]
+        if tokenizer is None or (ids := _as_tensor(frame.f_locals.get(argument))) is None:
+            continue
+        use = Use("decode", argument, ids, tokenizer.size, index=Index.TOKEN)
         if (flat := use.first_bad()) is not None:
-            return use, flat, {"supplied_as": use.argument}
+            return use, flat
     return None
+
+
+def _as_tensor(ids: object) -> torch.Tensor | None:
+    """Return an id, a sequence of them or a ragged batch as one tensor, if it is plain data."""
+    try:
+        ids = plain(ids)
+    except reading.Unreadable:
+        return None
+    rows = [torch.as_tensor(row) for row in reading.elements(ids) or ()]
+    is_batch = bool(rows) and rows[0].dim() > 0
+    return pad_sequence(rows, batch_first=True) if is_batch else torch.tensor(rows or ids)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,10 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tokensan.probes.errors import DeliberateStop, report_skipped_probe
+from tokensan.probes.guard.crashes import SEEN
 from tokensan.probes.guard.step import ID_TYPES, current_step, running
 from tokensan.probes.pytorch import graph_ops, lookups
+from tokensan.probes.pytorch.calls import calls
 from tokensan.tracer.settings import settings
 
 _embedding = torch._C._VariableFunctions.embedding
@@ -51,13 +53,16 @@ def embedding(
     if type(indices) is Tensor and indices.is_cpu and not _must_look_first():
         try:  # The CPU kernel checks the range itself, so a clean call needs no second look.
             return _embedding(weight, indices, padding_idx, scale_grad_by_freq, sparse)
-        except (IndexError, RuntimeError):
-            safe = _checked(weight, indices)
-            if safe is indices:
+        except (IndexError, RuntimeError) as error:
+            if (safe := _checked_after(error, weight, indices)) is indices:
                 raise
     else:
         safe = _checked(weight, indices)
-    return _embedding(weight, safe, padding_idx, scale_grad_by_freq, sparse)
+    try:
+        return _embedding(weight, safe, padding_idx, scale_grad_by_freq, sparse)
+    except (IndexError, RuntimeError) as error:
+        calls().join_passed_on(error)
+        raise
 
 
 # Pickles and generated graph code refer to it by name, and must load without tokensan.
@@ -87,6 +92,16 @@ def _checked(weight: Tensor, ids: Any) -> Any:
     except Exception as error:
         report_skipped_probe(lookups.FUNCTION, error)
         return ids
+
+
+def _checked_after(error: Exception, weight: Tensor, ids: Tensor) -> Any:
+    """Return ids to try again with, or `ids` itself if PyTorch's `error` is to stand."""
+    lookups.enclosing.raised = error
+    try:
+        safe = _checked(weight, ids)
+    finally:
+        lookups.enclosing.raised = None
+    return ids if vars(error).get(SEEN) else safe
 
 
 def _route(weight: Tensor, ids: Any) -> Any:
@@ -151,7 +166,15 @@ def _is_input(weight: Tensor) -> bool:
 
 
 def _safe_renorm(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Any:
-    """Clamp the ids that `max_norm` indexes by, and leave the fault to the lookup that follows."""
-    if not _exporting() and _fits(ids) and weight.shape[0] > 0:
-        ids = ids.clamp(0, weight.shape[0] - 1)
-    return _renorm(weight, ids, max_norm, norm_type)
+    """Explain an id that `max_norm` refuses, or clamp it and leave it to the lookup to come."""
+    if _exporting() or not _fits(ids) or weight.shape[0] == 0:
+        return _renorm(weight, ids, max_norm, norm_type)
+    if isinstance(ids, FunctionalTensor):  # the policy is not known until the graph runs
+        return _renorm(weight, graph_ops.check_renorm(ids, weight.shape[0]), max_norm, norm_type)
+    if lookups.is_renorm_clamped(ids) or not is_readable(ids):
+        return _renorm(weight, ids.clamp(0, weight.shape[0] - 1), max_norm, norm_type)
+    try:
+        return _renorm(weight, ids, max_norm, norm_type)
+    except (IndexError, RuntimeError) as error:
+        _checked_after(error, weight, ids)
+        raise

@@ -28,13 +28,17 @@ def _define(schema: str, check: Any) -> Any:
     return getattr(torch.ops.tokensan, name).default
 
 
-def _check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
+def _while_guarded(check: Any) -> Any:
     # A graph outlives the `activate` under which it was compiled.
-    return lookups.check_table(ids, rows, weight) if guards_graphs.is_set() else ids
+    return lambda ids, *args: check(ids, *args) if guards_graphs.is_set() else ids
 
 
 check_table = _define(
-    "check_table(Tensor ids, SymInt rows, Tensor? weight) -> Tensor", _check_table
+    "check_table(Tensor ids, SymInt rows, Tensor? weight) -> Tensor",
+    _while_guarded(lookups.check_table),
+)
+check_renorm = _define(
+    "check_renorm(Tensor ids, SymInt rows) -> Tensor", _while_guarded(lookups.check_renorm)
 )
 check_layer = _define(
     "check_layer(Tensor ids, SymInt bound, SymInt stored_rows, str name, str function) -> Tensor",

@@ -7,21 +7,30 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from tokensan.kernels.guard.board import Finding, Repair
 from tokensan.kernels.guard.torch_kernels import health_of, in_range
 from tokensan.probes import injector
-from tokensan.probes.errors import DeliberateStop, dispensable, report_skipped_probe
+from tokensan.probes.errors import (
+    DeliberateStop,
+    InvalidTokenError,
+    dispensable,
+    report_skipped_probe,
+)
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.probes.guard.sites import Role, Site
 from tokensan.probes.guard.step import ID_TYPES, Step
 from tokensan.probes.programs.stack import caller, current_stack
 from tokensan.probes.pytorch.calls import calls
+from tokensan.probes.pytorch.faults import Fault
 from tokensan.probes.scheduler import Scheduler
+from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action, Event
 from tokensan.tracer.settings import settings
 from tokensan.tracer.write.switch import current_policy
+from tokensan.tracer.write.writer import to_stderr
 
 _SITE_NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
 # Events that came after the first release are left free: a program may already use their names.
@@ -36,6 +45,8 @@ _LATER_EVENTS = (
 )
 _RESERVED = frozenset(event.value for event in Event if event not in _LATER_EVENTS)
 _ENDS_THE_REQUEST = (Action.FAILED, Action.RAISED)
+
+_shown: LRUCache[object, bool] = LRUCache(256)
 
 
 class Checked(NamedTuple):
@@ -74,7 +85,7 @@ def check_ids(
         for request_id, row in zip(names, rows, strict=True):
             step.check_host_ids(where, request_id, row, bound, caller=line)
 
-    failed = _settle(site, check, is_call=request_ids is None)
+    failed = _settle(site, check, current_policy(), is_call=request_ids is None)
     return (
         Checked(ids, {})
         if failed is None
@@ -88,11 +99,14 @@ def check_logits(
     site: str,
     request_ids: Sequence[str] | None = None,
     describe: Callable[[int], dict[str, Any] | None] = lambda row: {},
+    observe: bool = False,
+    raised: Exception | None = None,
 ) -> CheckedLogits:
     """Check that no row of `logits` has a NaN or +inf, or is all -inf, as `check_ids` does for ids.
 
     A broken row is repaired to zeros. `describe` is given its number, and returns fields for its
-    record, or None if that row is no fault.
+    record, or None if that row is no fault. With `observe` it is only recorded, unless the policy
+    is `assert`. `raised` is an error that the row has already caused, and that gets a note of it.
     """
     if (
         not isinstance(logits, Tensor)
@@ -102,12 +116,19 @@ def check_logits(
         given = f"{logits.dtype} {tuple(logits.shape)}" if isinstance(logits, Tensor) else logits
         raise TypeError(f"logits must be floats of shape [rows, vocabulary], not {given!r:.80}")
     _validate(torch.atleast_2d(logits), site, request_ids)
+    if raised is not None and request_ids is not None:
+        raise ValueError("an error that was raised fails no request: leave out request_ids")
     if injector.pending:
         logits = injector.planted_in_copy(site, logits, request_ids)
     peaks = torch.atleast_2d(logits).amax(-1).tolist() if settings().logits else []
     if all(map(math.isfinite, peaks)):
         return CheckedLogits(logits, {})
     where, repaired = Site(site, sys._getframe(1).f_code.co_name, role=Role.SAMPLED), []
+    policy, error = current_policy(), {}
+    if raised is not None:
+        policy, error = Policy.ASSERT, {"error": type(raised).__name__}
+    elif observe and policy is not Policy.ASSERT:
+        policy = Policy.TRACE
 
     def check(step: Step, line: str | None) -> None:
         for row in (row for row, peak in enumerate(peaks) if not math.isfinite(peak)):
@@ -118,13 +139,13 @@ def check_logits(
                 name = None if request_ids is None else str(request_ids[row])
                 finding = Finding.of_row(health_of(peaks[row]))
                 step.findings.report(
-                    step, where, finding, name, {"row": row, "caller": line, **fields}
+                    step, where, finding, name, {"row": row, "caller": line, **error, **fields}
                 )
                 repaired.extend([row] if step.repair else [])
                 if step.is_call and step.repair is Repair.REPLACE:
                     return  # the first one is raised
 
-    failed = _settle(site, check, is_call=request_ids is None)
+    failed = _settle(site, check, policy, is_call=request_ids is None, raised=raised)
     if repaired:
         logits = logits.clone()
         torch.atleast_2d(logits)[repaired] = 0
@@ -144,16 +165,22 @@ def _validate(rows: Tensor, site: str, request_ids: Sequence[str] | None) -> Non
 
 
 def _settle(
-    site: str, check: Callable[[Step, str | None], None], *, is_call: bool
+    site: str,
+    check: Callable[[Step, str | None], None],
+    policy: Policy,
+    *,
+    is_call: bool,
+    raised: Exception | None = None,
 ) -> dict[str, str] | None:
     """Make a check, and act on its verdicts. Returns the requests to fail, or None if it broke."""
     findings, ledger, requests = calls().findings, Ledger(), _Caller()
     try:
         with findings.lock:
-            step = calls().host_step(current_policy(), is_call=is_call)
+            step = calls().host_step(policy, is_call=is_call)
             check(step, caller(current_stack()))
-            if is_call and (error := calls().error_of(step.verdicts)) is not None:
-                raise error
+            fault = calls().settle(step, raised, InvalidTokenError) if is_call else None
+            if fault is not None and fault.verdict.action is Action.OBSERVED:
+                _show_once(fault)
             verdicts = findings.take_up_to(step)
             ended = (each.request_id for each in verdicts if each.action in _ENDS_THE_REQUEST)
             findings.reporter.end(filter(None, ended))
@@ -166,6 +193,14 @@ def _settle(
         report_skipped_probe(site, error)
         return None
     return requests.failed
+
+
+def _show_once(fault: Fault) -> None:
+    """Print the report that no error carries, once for each line of the program and cause."""
+    key = tuple(map(fault.record.get, ("run_id", "caller", "cause")))
+    if key not in _shown and (report := fault.report()) is not None:
+        _shown[key] = True
+        to_stderr(f"{report}\n")
 
 
 class _Caller(Scheduler):

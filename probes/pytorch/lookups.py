@@ -19,9 +19,11 @@ from tokensan.probes.programs.consumers import Use
 from tokensan.probes.programs.evidence import evidence
 from tokensan.probes.programs.stack import caller, current_stack
 from tokensan.probes.pytorch import tables
-from tokensan.probes.pytorch.calls import calls
+from tokensan.probes.pytorch.calls import calls, policy_of_a_call
+from tokensan.probes.pytorch.compile_cache import guards_graphs
 from tokensan.tracer.policies import Policy
-from tokensan.tracer.records import Event
+from tokensan.tracer.records import Action, Event
+from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import warn_once
 
 FUNCTION = "torch.embedding"
@@ -30,6 +32,7 @@ _REMEMBERED_TABLES = 256
 
 class _Enclosing(threading.local):
     checked = False  # an enclosing layer has checked the ids, against a truer bound
+    raised: BaseException | None = None  # PyTorch has already refused the ids, with this error
 
 
 enclosing = _Enclosing()
@@ -40,7 +43,7 @@ _ready_for_capture: set[torch.device] = set()
 def check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
     """Return ids that are safe for `torch.embedding`, and leave `ids` as they are.
 
-    Outside an engine's step this may raise `InvalidTokenError`.
+    Outside an engine's step, only the policy `clamp` changes them, and this may raise.
     """
     try:
         step = current_step()
@@ -64,6 +67,18 @@ def check_table(ids: Tensor, rows: int, weight: Tensor | None) -> Tensor:
     except Exception as error:
         report_skipped_probe(FUNCTION, error)
         return ids
+
+
+def is_renorm_clamped(ids: Tensor) -> bool:
+    """Return whether `max_norm` must be kept from a bad id, for the lookup after it to check."""
+    return ids.is_cuda or current_step() is not None or current_policy() is Policy.CLAMP
+
+
+def check_renorm(ids: Tensor, rows: int) -> Tensor:
+    """Return the ids that `max_norm` is to index by in a compiled graph."""
+    if is_renorm_clamped(ids):
+        return ids.clamp(0, rows - 1)
+    return ids if in_range(ids, rows, floor=-rows) else check_table(ids, rows, None)
 
 
 def check_layer(ids: Tensor, bound: int, stored_rows: int, name: str, function: str) -> Tensor:
@@ -99,13 +114,19 @@ def _check_call(ids: Tensor, rows: int, name: str | None, index: Index) -> Tenso
         "module": name,
         **evidence(use, use.first_bad() or 0, current_stack(), name or "embedding"),
     }
+    policy = policy_of_a_call(raised := enclosing.raised, is_on_a_gpu=ids.is_cuda)
+    if raised is not None and not (policy is Policy.CLAMP and index is Index.TOKEN):
+        fields["error"] = type(raised).__name__
     with calls().findings.lock:
+        step = calls().step(policy)
         try:
-            safe = calls().step.check_lookup(site, ids, rows, **fields)
-            calls().settle(ids.device, f", in the table {name}" if name else "")
+            safe = step.check_lookup(site, ids, rows, **fields)
+            if ids.is_cuda:
+                torch.cuda.synchronize(ids.device)
+            fault = calls().settle(raised=raised)
         finally:
-            calls().step.own_fields.clear()
-    return safe
+            step.own_fields.clear()
+    return safe if fault and fault.verdict.action is Action.CLAMPED else ids
 
 
 def _observe(site: Site, ids: Tensor, bound: int) -> None:
@@ -143,8 +164,8 @@ def _capture(step: Step | None, site: Site, ids: Tensor, bound: int) -> Tensor:
     if step is None and (session := newest_session()) is not None:
         step = session.dummy
     elif step is None and ids.device in _ready_for_capture:
-        _settle_before_replays()
-        step = calls().step
+        _watch_replays()
+        step = calls().step(policy_of_a_call())
     state = step.findings.devices.get(ids.device) if step else None
     if step is None or state is None or not state.kernels.capturable:
         reason = "the Triton backend is off" if state else "no eager run came before its capture"
@@ -157,10 +178,10 @@ def _prepare_for_capture(device: torch.device) -> None:
     """Allocate and compile now what a capture could not."""
 
     def launch_once() -> None:
-        site = _site(FUNCTION, Table(), Index.TOKEN)
+        site, step = _site(FUNCTION, Table(), Index.TOKEN), calls().step(policy_of_a_call())
         torch.cuda.set_device(device)  # a new thread starts on GPU 0
         for dtype in ID_TYPES:
-            calls().step.check_lookup(site, torch.zeros(1, dtype=dtype, device=device), 1)
+            step.check_lookup(site, torch.zeros(1, dtype=dtype, device=device), 1)
         torch.cuda.synchronize(device)
 
     _ready_for_capture.add(device)
@@ -170,18 +191,29 @@ def _prepare_for_capture(device: torch.device) -> None:
 
 
 @functools.cache
-def _settle_before_replays() -> None:
-    """Read a replay's findings at the next one: with no adapter, nothing else would."""
+def _watch_replays() -> None:
+    """Read what a CUDA graph's checks find: with no adapter, nothing else would.
+
+    A replay returns before it has run, so its caller would use a repaired lookup with no word of
+    it. Either the replay repairs nothing, or we wait for it and act on its verdict.
+    """
     replay: Callable[..., Any] = torch.cuda.CUDAGraph.replay
 
     @functools.wraps(replay)
-    def settled_replay(*args: Any, **kwargs: Any) -> Any:
-        if current_step() is None:
-            state = calls()
-            for device in tuple(state.findings.devices.values()):
-                device.enter(state.step)  # brings the policy in force to the graph
-            if not state.findings.is_clean():
-                state.settle(torch.device("cuda"), ", in an earlier replay of a CUDA graph")
-        return replay(*args, **kwargs)
+    def watched_replay(*args: Any, **kwargs: Any) -> Any:
+        state, is_on = calls(), guards_graphs.is_set()
+        if not state.findings.is_clean():
+            try:
+                torch.cuda.synchronize()
+            finally:  # which meets the device-side assert
+                state.take_fault()  # of an earlier replay, which let it through
+        step = state.step(policy_of_a_call() if is_on else Policy.TRACE)
+        for device in tuple(state.findings.devices.values()):
+            device.enter(step)  # brings the policy in force to the graph
+        result = replay(*args, **kwargs)
+        if step.repair:
+            torch.cuda.synchronize()
+            state.settle()
+        return result
 
-    torch.cuda.CUDAGraph.replay = settled_replay  # type: ignore[method-assign]
+    torch.cuda.CUDAGraph.replay = watched_replay  # type: ignore[method-assign]

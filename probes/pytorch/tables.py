@@ -8,6 +8,7 @@ import re
 from torch import Tensor, nn
 
 from tokensan.probes.guard.sites import Index
+from tokensan.probes.programs.reading import is_a, submodules
 from tokensan.probes.programs.stack import current_stack, is_module, receiver
 
 _COORDINATE = re.compile(r"^[xyhw]_position")  # as in LayoutLM
@@ -45,18 +46,19 @@ def table_of(weight: Tensor | None, *, thorough: bool) -> tuple[str | None, Inde
     for root in roots if weight is not None else ():
         holders = [
             (path, module, attribute)
-            for path, module in root.named_modules()
+            for path, module in submodules(root)
             for attribute, held in (*module._parameters.items(), *module._buffers.items())
             if _is_same(held, weight)
         ]
         if holders:
             # An output layer may be tied to the table.
             path, module, attribute = max(
-                holders, key=lambda each: (each[1] in running, isinstance(each[1], nn.Embedding))
+                holders,
+                key=lambda each: (id(each[1]) in map(id, running), is_a(each[1], nn.Embedding)),
             )
             return _table(path, module, attribute)
-    if running and isinstance(running[0], nn.Embedding):  # it computes its weight at each call
-        paths = (path for path, module in roots[0].named_modules() if module is running[0])
+    if running and is_a(running[0], nn.Embedding):  # it computes its weight at each call
+        paths = (path for path, module in submodules(roots[0]) if module is running[0])
         return _table(next(paths, ""), running[0], "weight")
     return None, Index.TOKEN
 

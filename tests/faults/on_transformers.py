@@ -47,6 +47,6 @@ def score_kind(kind):
         WHERE,
         run.records,
         unguarded=unguarded.error and f"program dies: {type(unguarded.error).__name__}",
-        contained=type(run.error).__name__ == "InvalidTokenError",
+        contained=repr(run.error) == repr(unguarded.error) and hasattr(run.error, "__notes__"),
         is_victim=lambda incident: incident["hops"][0]["caller"].startswith(__file__),
     )

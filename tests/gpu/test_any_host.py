@@ -13,5 +13,7 @@ def test_the_self_test_passes_and_skips_nothing_on_a_gpu(tmp_path):
 
 def test_a_child_process_is_guarded_and_can_import_the_benchmarks_engine(tmp_path):
     program = "import torch, tokensan.engine.core; torch.nn.Embedding(2, 1)(torch.tensor([2]))"
-    assert "InvalidTokenError" in finish(wrapped(python(program)), tmp_path).stderr
+    assert (
+        "id 2 is outside the embedding table" in finish(wrapped(python(program)), tmp_path).stderr
+    )
     assert stored(tmp_path, "embed_input_ids_out_of_range")[0]["value"] == 2

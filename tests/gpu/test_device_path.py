@@ -104,8 +104,8 @@ class TestABadIdAtAnEmbedding:
     def test_control_kills_the_context(self, tmp_path, lookup):
         assert "device-side assert" in finish(python(TABLE, lookup), tmp_path).stderr
 
-    def test_is_an_ordinary_error_under_drop(self, tmp_path, lookup):
-        result = self.run(lookup, tmp_path, "drop")
+    def test_is_an_ordinary_error_under_assert(self, tmp_path, lookup):
+        result = self.run(lookup, tmp_path, "assert")
         assert "InvalidTokenError" in result.stderr
         assert "device-side assert" not in result.stderr
 
@@ -113,6 +113,7 @@ class TestABadIdAtAnEmbedding:
         assert self.run(lookup, tmp_path, "clamp").returncode == 0
         assert stored(tmp_path, Event.EMBEDDING)[0]["replacement"] == 9
 
-    def test_is_recorded_under_trace_though_the_context_dies(self, tmp_path, lookup):
-        assert "device-side assert" in self.run(lookup, tmp_path, "trace").stderr
+    @pytest.mark.parametrize("policy", ["drop", "trace"])
+    def test_is_recorded_though_the_context_dies(self, tmp_path, lookup, policy):
+        assert "device-side assert" in self.run(lookup, tmp_path, policy).stderr
         assert stored(tmp_path, Event.EMBEDDING)[0]["value"] == 10

@@ -63,8 +63,15 @@ def test_clamp_goes_on_and_records_the_id(way, tmp_path):
 
 
 @WAYS
-def test_drop_raises_on_the_host_by_the_next_call(way, tmp_path):
-    done = run(way, tmp_path, "drop")
+def test_assert_raises_on_the_host_before_the_output_is_used(way, tmp_path):
+    done = run(way, tmp_path, "assert")
     assert "InvalidTokenError" in done.stderr
     assert "device-side assert" not in done.stderr
-    assert "6" not in done.stdout.split()
+    assert done.stdout.split() == ["2", "3", "4", "5"]
+
+
+@WAYS
+def test_drop_names_the_id_and_leaves_the_rest_to_pytorch(way, tmp_path):
+    done = run(way, tmp_path, "drop")
+    assert "device-side assert" in done.stderr and "id 77 is outside" in done.stderr
+    assert done.stdout == run(way, tmp_path).stdout

@@ -22,6 +22,8 @@ def finish(tmp_path, expression, *flags):
 
 def test_a_loss_is_checked_before_its_kernel_by_default(tmp_path):
     done = finish(tmp_path, "F.cross_entropy(table, ids)")
+    assert "label 5 is outside [0, 5)" in done.stderr and "device-side assert" in done.stderr
+    done = finish(tmp_path, "F.cross_entropy(table, ids)", "--policy", "assert")
     assert "label 5 is outside [0, 5)" in done.stderr and "device-side assert" not in done.stderr
 
 
@@ -30,5 +32,5 @@ def test_a_loss_is_checked_before_its_kernel_by_default(tmp_path):
 )
 def test_the_report_of_an_assert_names_the_switch_that_then_explains_it(tmp_path, expression):
     assert "TOKENSAN_CHECK_INDICES=1" in finish(tmp_path, expression).stderr
-    done = finish(tmp_path, expression, "--check-indices")
+    done = finish(tmp_path, expression, "--check-indices", "--policy", "assert")
     assert "5 is outside [0, 5)" in done.stderr and "device-side assert" not in done.stderr

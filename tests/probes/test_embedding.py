@@ -57,13 +57,18 @@ def test_unguarded_the_error_names_no_id():
 @pytest.mark.parametrize("policy", ["drop", "assert"])
 def test_with_no_request_to_fail_the_call_raises(policy, backend):
     run = forked(embed, [[1, 2], [3, 77]], policy=policy, TOKENSAN_BACKEND=backend)
-    assert type(run.error) is InvalidTokenError
-    assert (run.error.value, run.error.bound, run.error.site) == (77, V, Event.EMBEDDING)
-    assert "body.wte" in str(run.error)
+    if policy == "drop":
+        assert repr(run.error) == repr(forked(embed, [77]).error)
+        assert "77" in run.error.__notes__[0] and "body.wte" in run.error.__notes__[0]
+    else:
+        assert isinstance(run.error, InvalidTokenError) and "body.wte" in str(run.error)
+        assert (run.error.value, run.error.bound, run.error.site) == (77, V, Event.EMBEDDING)
     (hop,) = run.hops
     expected = {"value": 77, "position": 3, "rows": V, "shape": [2, 2], "dtype": "torch.int64"}
     assert hop.items() >= expected.items()
-    assert (hop["module"], hop["action"]) == ("body.wte", "raised")
+    is_passed_on = (policy, backend) == ("drop", "triton")  # it looks before PyTorch does
+    assert (hop["module"], hop["action"]) == ("body.wte", "observed" if is_passed_on else "raised")
+    assert hop["policy"] == policy
     assert hop["input_ids"] == [None, None, None, 77]
     assert hop["caller"].startswith(__file__) and hop["caller"].endswith(" in forward")
 
@@ -101,7 +106,7 @@ def test_clamp_takes_any_type_shape_and_stride_and_leaves_the_tensor_alone(backe
 
 def test_a_position_is_never_clamped():
     run = forked(embed, [1] * (POSITIONS + 1), policy="clamp")
-    assert type(run.error) is InvalidTokenError
+    assert type(run.error) is IndexError
     assert [(hop["module"], hop["cause"]) for hop in run.hops] == [
         ("body.wpe", "position_overflow")
     ]
@@ -168,6 +173,10 @@ WAYS = {
     "functional": (lambda ids: Functional()(ids), "Functional.codes"),
     "keywords": (lambda ids: torch.embedding(weight=numbered(V).weight, indices=ids), None),
     "max_norm": (lambda ids: numbered(V, max_norm=100.0)(ids), "Embedding"),
+    "compiled max_norm": (
+        lambda ids: compiled(numbered(V, max_norm=100.0), "aot_eager")(ids),
+        None,
+    ),
     "subclass": (lambda ids: numbered(V)(ids.as_subclass(Subclass)), "Embedding"),
     "function mode": (on_default_device, "Embedding"),
     "vmap": (lambda ids: torch.vmap(numbered(V))(ids[:, None]), "Embedding"),
@@ -193,6 +202,9 @@ def test_each_way_to_a_table_is_guarded(way):
     run = forked(look_up, way, policy="clamp")
     assert run.result == [7, V - 1]
     assert [(hop["value"], hop["module"]) for hop in run.hops] == [(V, WAYS[way][1])]
+    run = forked(look_up, way, policy="drop")
+    assert (run.value, repr(run.error)) == (control.value, repr(control.error))
+    assert [hop["value"] for hop in run.hops] == [V]
 
 
 def from_many_threads():
@@ -202,9 +214,10 @@ def from_many_threads():
     def fault(n):
         model = tables[n]
         barrier.wait()
-        with pytest.raises(InvalidTokenError) as caught:
+        with pytest.raises(IndexError) as caught:
             model[f"table{n}"](torch.tensor([V + n]))
-        return caught.value.value
+        (note,) = caught.value.__notes__
+        return int(note.split()[3])
 
     with ThreadPoolExecutor(4) as pool:
         return list(pool.map(fault, range(40)))
@@ -226,7 +239,7 @@ def in_a_step(compile_first, elsewhere):
     rows = Rows(ends=torch.tensor([2, len(ids)]))
     step.check_inputs(Site(Event.MODEL_INPUTS, "inputs"), ids, V, rows)
     if elsewhere:
-        with ThreadPoolExecutor(1) as pool, pytest.raises(InvalidTokenError):
+        with ThreadPoolExecutor(1) as pool, pytest.raises(IndexError):
             pool.submit(model, ids).result()
     else:
         model(ids)

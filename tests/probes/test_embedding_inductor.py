@@ -31,6 +31,7 @@ def run_compiled(padding_idx, tag="kept"):
             assert torch.equal(model(torch.tensor([1, 2])), table.weight[1:3].relu())
         with pytest.raises((IndexError, RuntimeError)) as caught:
             model(torch.tensor([1, V]))
+    assert "index out of bounds" in str(caught.value)
     return caught.type.__name__, bool(counters["aot_autograd"]["autograd_cache_hit"])
 
 
@@ -54,13 +55,14 @@ def test_a_wrapped_run_does_not_load_an_unguarded_graph(run):
     assert run(FIRST, "removed", policy="drop").result == ("RuntimeError", True)  # the control
 
     guarded = run(FIRST, policy="drop")
-    assert guarded.result == ("InvalidTokenError", False)
+    assert guarded.result == ("RuntimeError", False)
     assert [(hop["value"], hop["module"]) for hop in guarded.hops] == [(V, "0")]
 
     overwritten = run(FIRST, "overwritten", function=run_in_a_thread, policy="drop")
-    assert overwritten.result == ("InvalidTokenError", True)
+    assert (overwritten.result, len(overwritten.hops)) == (("RuntimeError", True), 1)
 
 
 def test_an_unwrapped_run_does_not_load_a_guarded_graph(run):
-    assert run(SECOND, policy="drop").result == ("InvalidTokenError", False)
+    guarded = run(SECOND, policy="drop")
+    assert (guarded.result, len(guarded.hops)) == (("RuntimeError", False), 1)
     assert run(SECOND).result == ("RuntimeError", False)

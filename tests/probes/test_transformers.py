@@ -9,7 +9,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from tests.support import wrapped
 from tests.support.forked import forked
-from tokensan.probes import InvalidTokenError
 
 V, POSITIONS = 50, 8
 TOKENS = {"vocab_size": V, "bos_token_id": 1, "eos_token_id": None}
@@ -107,7 +106,7 @@ def test_the_record_names_the_table_the_line_and_no_more_cause_than_was_seen(nam
     control = forked(provoke, name)
     assert type(control.error) is IndexError, control.traceback
     run = forked(provoke, name, policy="drop")
-    assert type(run.error) is InvalidTokenError
+    assert repr(run.error) == repr(control.error)
     (hop,) = run.hops
     file, _, function = hop["caller"].partition(" in ")
     found = (hop["module"], hop["value"], hop["cause"], hop.get("supplied_as"), function)
@@ -136,7 +135,7 @@ def test_tokensan_run_reports_the_module_and_the_scripts_line(tmp_path):
     (tmp_path / "chat.py").write_text(textwrap.dedent(script))
     done = wrapped.finish(wrapped.wrapped([sys.executable, "chat.py"]), tmp_path)
     assert done.returncode == 1
-    report = done.stderr.rpartition("InvalidTokenError: ")[2].partition("\n")[2]
+    report = done.stderr.partition("\nIndexError: index out of range in self\n")[2]
     for expected in ("transformer.wte", "chat.py:5", "caller_supplied", "row 0, column 1"):
         assert expected in report
     assert "resize" not in report  # no tokenizer was seen, so nothing shows that it would help

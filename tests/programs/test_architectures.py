@@ -89,6 +89,20 @@ def test_a_clean_program_is_unchanged(name):
     assert run(lambda: train_and_generate(name)) == (train_and_generate(name), None, [])
 
 
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "t5", "llava", "bart"])
+def test_a_nan_weight_is_named_by_a_pass_that_leaves_the_model_alone(name):
+    model, inputs, _ = build(name)
+    weight = [path for path, each in model.named_parameters() if each.dim() == 1][-1]
+    model.eval().get_parameter(weight).data[0] = torch.nan
+
+    def generate():
+        return model.generate(**inputs, max_new_tokens=2).tolist()
+
+    ended = run(generate)
+    assert [each["nan_origin"]["parameter"] for each in ended.incidents] == [weight] * 2
+    assert ended.result == generate()
+
+
 @pytest.mark.parametrize("argument", ["input_ids", "labels"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_bad_id_or_label_is_found_in_its_argument(name, argument):

@@ -1,8 +1,10 @@
 """Each function that takes indices: explained after its error on a CPU, or checked first."""
 
 import math
+import random
 import sys
 import threading
+from collections import UserDict
 
 import pytest
 import torch
@@ -47,7 +49,9 @@ def test_a_bad_index_is_named_with_its_kind_and_row(name, value, how):
     with pytest.raises((IndexError, RuntimeError)) as unguarded:
         consume(tensor([0, 4, value]))
     ended = run(lambda: consume(tensor([0, 4, value])), **how)
-    assert type(ended.error) is (InvalidTokenError if how else unguarded.type)
+    assert isinstance(ended.error, InvalidTokenError) == bool(how)
+    assert isinstance(ended.error, unguarded.type)
+    assert str(ended.error).startswith(str(unguarded.value))
     found = [ended.incident[field] for field in ("value", "index", "row")]
     assert found == [value, kind, 2]
     assert f"{value} is outside [0, 5)" in ended.report and __file__ in ended.report
@@ -88,7 +92,7 @@ def test_the_ignored_label_is_passed_over_and_another_negative_one_is_explained(
     assert "pass ignore_index=-1" in ended.report
 
 
-def test_the_failing_line_has_no_effect_when_it_is_evaluated_again():
+def test_the_failing_line_has_no_effect_when_it_is_read():
     counts, ids, calls = torch.zeros(5), tensor([1, 9]), []
 
     def next_ids():
@@ -100,6 +104,34 @@ def test_the_failing_line_has_no_effect_when_it_is_evaluated_again():
 
     assert run(in_place).incident["value"] == run(lambda: counts[next_ids()]).incident["value"] == 9
     assert (counts.tolist(), calls) == ([1] * 5, [1])
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, ids):
+        super().__init__()
+        self.register_buffer("ids", ids)
+        self.batch = UserDict(labels=[ids])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda held: TABLE.index_select(1, held.ids),
+        lambda held: TABLE.index_select(-1, held.batch["labels"][0].view(-1).clone()),
+        lambda held: F.log_softmax(TABLE, dim=-1).gather(1, (held.ids - 1)[: len(TABLE), None] + 1),
+        lambda held: TABLE.scatter(1, held.ids.unsqueeze(TABLE.ndim - 1), random.random()),
+    ],
+    ids=["buffer", "item", "computed", "beside a call"],
+)
+def test_an_index_that_is_stored_or_computed_from_stored_tensors_has_its_row(program):
+    incident = run(lambda: program(Holder(tensor([0, 4, 9])))).incident
+    assert (incident["value"], incident["row"]) == (9, 2)
+
+
+def test_under_assert_a_checked_index_never_reaches_pytorch():
+    error = run(lambda: TABLE.gather(1, tensor([[9]])), "assert", **FIRST).error
+    assert isinstance(error, InvalidTokenError) and isinstance(error, RuntimeError)
+    assert str(error).startswith("index 9 is outside [0, 5)")
 
 
 @pytest.mark.parametrize("how", [{}, FIRST], ids=["after", "first"])

@@ -98,14 +98,49 @@ def overflowing():
 
 
 @pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"num_beams": 2}])
-def test_an_overflow_of_float16_is_traced_to_its_module(search):
+def test_an_overflow_of_float16_is_traced_to_its_module(search, capfd):
     model = overflowing()
     assert model.generate(PROMPT, max_new_tokens=3)[0, 3:].tolist() == [0, 0, 0]  # the control
     ended = run(lambda: model.generate(PROMPT, max_new_tokens=3, **search))
+    if "do_sample" in search:
+        assert isinstance(ended.error, InvalidTokenError) and isinstance(ended.error, RuntimeError)
+        assert "use bfloat16" in ended.report and ended.incident["outcome"] == "raised"
+    else:
+        assert ended.error is None and "use bfloat16" in capfd.readouterr().err
+    assert len(ended.incidents) == search.get("num_beams", 1)
+    for origin in (each["nan_origin"] for each in ended.incidents):
+        assert [origin[name] for name in ("layer", "kind", "dtype")] == [2, "overflow", "float16"]
+        assert origin["module"].startswith("model.layers.2.mlp") and origin["parameter"] is None
+
+
+def test_under_assert_a_broken_row_stops_a_greedy_search():
+    model = overflowing()
+    ended = run(lambda: model.generate(PROMPT, max_new_tokens=3), "assert")
     assert type(ended.error) is InvalidTokenError and "use bfloat16" in ended.report
-    origin = ended.incident["nan_origin"]
-    assert [origin[name] for name in ("layer", "kind", "dtype")] == [2, "overflow", "float16"]
-    assert origin["module"].startswith("model.layers.2.mlp") and origin["parameter"] is None
+
+
+def test_a_hook_neither_hides_the_origin_nor_runs_again():
+    model, calls = overflowing(), []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    incident = run(lambda: model.generate(PROMPT, max_new_tokens=2)).incident
+    assert (incident["nan_origin"]["layer"], len(calls)) == (2, 2)
+
+
+class OwnModel(transformers.LlamaForCausalLM):
+    pass
+
+
+def test_a_model_with_the_programs_own_code_is_only_read_unless_the_policy_is_assert():
+    model = overflowing()
+    model.__class__ = OwnModel
+
+    def origin(policy):
+        incident = run(lambda: model.generate(PROMPT, max_new_tokens=1), policy).incident
+        return incident.get("nan_origin", {})
+
+    assert (origin("drop"), origin("assert")["layer"]) == ({}, 2)
+    model.lm_head.weight.data[3] = math.nan
+    assert origin("drop")["parameter"] == "lm_head.weight"
 
 
 @pytest.mark.parametrize(
@@ -135,23 +170,63 @@ def test_a_nan_embedding_row_has_its_position_without_the_padding():
 def test_a_nan_that_does_not_come_back_is_transient():
     model, calls = llama(), iter([1.0, math.nan])
     model.model.norm.register_forward_hook(lambda _, args, output: output * next(calls, 1.0))
-    ended = run(lambda: model.generate(PROMPT, max_new_tokens=3))
+    ended = run(lambda: model.generate(PROMPT, max_new_tokens=3), "assert")
     assert ended.incident["nan_origin"]["kind"] == "transient"
     assert "output position 1" in ended.report
+
+
+def test_a_nan_that_a_hook_may_have_made_is_not_called_transient():
+    model = llama()
+    model.model.norm.register_forward_hook(lambda _, args, output: output * math.nan)
+    assert "nan_origin" not in run(lambda: model.generate(PROMPT, max_new_tokens=1)).incident
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_assisted_generation_is_checked(do_sample):
+    model, assistant = overflowing(), llama()
+    options = {"assistant_model": assistant, "max_new_tokens": 4, "do_sample": do_sample}
+    ended = run(lambda: model.generate(PROMPT, **options))
+    found = (ended.incident["hops"][0]["position"], ended.incident["nan_origin"]["layer"])
+    assert (found, ended.error is not None) == ((0, 2), do_sample)
+
+
+def test_a_broken_row_after_a_rejected_draft_is_no_fault():
+    model, prompt, broken = llama(), tensor([[3, 9, 3]]), []
+    assert model.generate(prompt, max_new_tokens=1)[0, -1] != 9  # which prompt lookup drafts
+
+    def after_the_draft(input_ids, scores):
+        broken.extend([1] * (input_ids[0, 3:4].tolist() == [9]))
+        return scores * (math.nan if input_ids[0, 3:4].tolist() == [9] else 1)
+
+    options = {"prompt_lookup_num_tokens": 2, "logits_processor": [after_the_draft]}
+    ended = run(lambda: model.generate(prompt, max_new_tokens=4, **options), "assert")
+    assert (ended.error, ended.incidents) == (None, []) and broken
+
+
+@pytest.mark.parametrize(("winners", "incidents"), [([7], 0), ([7, 9], 1)])
+def test_under_greedy_search_an_infinite_logit_is_a_fault_only_in_a_tie(winners, incidents):
+    model = llama()
+    model.lm_head = torch.nn.Linear(16, V)
+    model.lm_head.bias.data[winners] = math.inf
+    ended = run(lambda: model.generate(PROMPT, max_new_tokens=2)[0, 3:].tolist())
+    assert (ended.result, len(ended.incidents)) == ([7, 7], incidents)
 
 
 MASKED = {"prefix_allowed_tokens_fn": lambda row, ids: [7], "suppress_tokens": [7]}
 
 
-def test_the_processor_that_masked_the_last_token_is_named():
+def test_the_processor_that_masked_the_last_token_is_named(capfd):
     model = llama()
     assert model.generate(PROMPT, max_new_tokens=1, **MASKED)[0, -1] == 0  # the control
     ended = run(lambda: model.generate(PROMPT, max_new_tokens=1, **MASKED))
     assert ended.incident["cause"] == "all_masked_logits"
-    assert "SuppressTokensLogitsProcessor masked the last token" in ended.report
+    report = " ".join(capfd.readouterr().err.split())
+    assert "SuppressTokensLogitsProcessor masked the last token" in report
 
 
-@pytest.mark.parametrize(("policy", "outcome"), [("trace", "observed"), ("clamp", "clamped")])
+@pytest.mark.parametrize(
+    ("policy", "outcome"), [("drop", "observed"), ("trace", "observed"), ("clamp", "clamped")]
+)
 def test_a_broken_row_that_goes_on_is_one_incident(policy, outcome):
     model = overflowing()
     ended = run(lambda: model.generate(PROMPT, max_new_tokens=4), policy)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, Subset, default_collate
+from transformers import default_data_collator
 
 from tests.support.programs import V, llama, run
 
@@ -56,6 +57,35 @@ def packed(samples):
 )
 def test_where_rows_are_not_the_samples_the_batch_is_given(collate, sample):
     assert sample_of(DataLoader(dataset(), 4, collate_fn=collate)).incident["sample"] == sample
+
+
+class OwnDataset(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows = [{name: ids.tolist() for name, ids in row.items()} for row in dataset()]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def padded(samples):
+    return {name: torch.tensor([[*each[name], 1] for each in samples]) for name in samples[0]}
+
+
+@pytest.mark.parametrize(
+    ("data", "collate", "workers", "sample"),
+    [
+        (OwnDataset, padded, 0, BAD),
+        (OwnDataset, default_data_collator, 1, BAD),
+        (lambda: OwnDataset().rows, padded, 1, BAD),
+        (OwnDataset, padded, 1, [12, 13, 14, 15]),  # only the worker has seen the samples
+    ],
+)
+def test_a_row_is_matched_to_its_sample_without_loading_that_again(data, collate, workers, sample):
+    loader = DataLoader(data(), 4, collate_fn=collate, num_workers=workers)
+    assert sample_of(loader).incident["sample"] == sample
 
 
 def test_a_label_is_not_mistaken_for_the_same_number_among_the_inputs():
