@@ -18,6 +18,7 @@ from tests.support.wrapped import (
     environment,
     finish,
     install_adapter,
+    is_gone,
     python,
     running,
     stored,
@@ -36,13 +37,6 @@ SIGNAL_PRINTER = python("""
         print(signal.Signals(info.si_signo).name, "from", info.si_pid, flush=True)
     raise SystemExit(3)
 """)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_probes_reach_forked_spawned_and_shell_children(tmp_path):
