@@ -9,6 +9,8 @@ import sys
 import textwrap
 import time
 
+import psutil
+
 from tokensan.cli.run import STARTUP_FOLDER
 
 TOKENSAN = [sys.executable, "-m", "tokensan.cli"]
@@ -76,6 +78,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def stored(folder, event=None):
