@@ -29,15 +29,22 @@ lint: $(READY) $(LINKS)
 	$(BIN)/python scripts/check_imports.py
 
 # The official vLLM wheels on the CPU: see docs/vllm-rigs.md.
-.PHONY: test-vllm test-wide demo-vllm
+.PHONY: test-vllm test-wide test-newest demo-vllm
+
+DIFFERENTIAL := tests/real_vllm/test_differential.py -m 'not wide' -k 'not 0.17.1' --dist load
 
 test-vllm: $(READY)
-	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0 0.24.0
+	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0
 	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m 'not wide'
 
 test-wide: $(READY)
 	$(PYTHON) -m tests.support.rigs
 	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm tests/real_sglang -m wide
+	NEWEST_RIG=0.35.0 $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL)
+
+test-newest: $(READY)
+	$(PYTHON) -m tests.support.rigs newest
+	NEWEST_RIG=newest $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL)
 
 demo-vllm:
 	$(PYTHON) -m tests.support.rigs 0.17.1

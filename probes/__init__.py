@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from tokensan.probes.errors import InvalidTokenError, contained, dispensable
     from tokensan.probes.guard.audit import Stage
     from tokensan.probes.guard.ledger import STOP_REASON_PREFIX, Ledger
-    from tokensan.probes.guard.reporter import add_listener, remove_listener
     from tokensan.probes.guard.session import Session
     from tokensan.probes.guard.sites import (
         Batch,
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
         blamed_parameters,
     )
     from tokensan.probes.guard.step import Step, current_step
+    from tokensan.probes.guard.verdicts.reporter import add_listener, remove_listener
     from tokensan.probes.health import announce_health
     from tokensan.probes.in_process import activate
     from tokensan.probes.injector import inject
@@ -124,7 +124,7 @@ _HOMES = {
     "probes.guard.audit": ("Stage",),
     "probes.guard.ledger": ("STOP_REASON_PREFIX", "Ledger"),
     "probes.scheduler": ("Scheduler",),
-    "probes.guard.reporter": ("add_listener", "remove_listener"),
+    "probes.guard.verdicts.reporter": ("add_listener", "remove_listener"),
     "probes.guard.session": ("Session",),
     "probes.guard.sites": (
         "Batch",

@@ -14,10 +14,10 @@ from types import MethodType
 import torch
 
 from tokensan.probes.errors import AdapterError
-from tokensan.probes.guard.reporter import FindRequest
 from tokensan.probes.guard.session import Session
 from tokensan.probes.guard.sites import Request, Stamp, Verdict
 from tokensan.probes.guard.step import Step, running
+from tokensan.probes.guard.verdicts.reporter import FindRequest
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action
 

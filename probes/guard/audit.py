@@ -4,9 +4,9 @@ A subclass can pass by a probed method, and a model or a CUDA graph can pass by 
 Lookups mark themselves from the device, so a replayed graph gives evidence too.
 """
 
-from tokensan.probes.guard.findings import Findings
 from tokensan.probes.guard.sites import Index, Role, Site
 from tokensan.probes.guard.step import Step
+from tokensan.probes.guard.verdicts.findings import Findings
 from tokensan.tracer.records import Name
 from tokensan.tracer.settings import settings
 

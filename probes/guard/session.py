@@ -12,12 +12,12 @@ import torch
 from tokensan.probes.attaching.patching import Coverage, announce
 from tokensan.probes.errors import AdapterError, report_skipped_probe
 from tokensan.probes.guard.audit import Audit, Stage
-from tokensan.probes.guard.findings import Findings
 from tokensan.probes.guard.ledger import Ledger
 from tokensan.probes.guard.ranks.relay import Relay
-from tokensan.probes.guard.reporter import FindRequest, Reporter
 from tokensan.probes.guard.sites import Batch, Role, Site, Stamp, Verdict
 from tokensan.probes.guard.step import Step
+from tokensan.probes.guard.verdicts.findings import Findings
+from tokensan.probes.guard.verdicts.reporter import FindRequest, Reporter
 from tokensan.probes.scheduler import Scheduler
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Action

@@ -23,9 +23,9 @@ from tokensan.kernels.guard.board import WINDOW, Finding, Health, window_start
 from tokensan.kernels.guard.interface import Pass, Rows, Sampled
 from tokensan.probes import injector
 from tokensan.probes.errors import AdapterError, dispensable
-from tokensan.probes.guard.findings import Findings
 from tokensan.probes.guard.sites import Role, Site
 from tokensan.probes.guard.step_state import StepState
+from tokensan.probes.guard.verdicts.findings import Findings
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.settings import settings
 

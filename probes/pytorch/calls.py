@@ -16,11 +16,11 @@ import torch
 
 from tokensan.kernels.guard.board import Finding
 from tokensan.probes.errors import InvalidTokenError, RuntimeInvalidTokenError
-from tokensan.probes.guard.findings import Findings
-from tokensan.probes.guard.reporter import Reporter
 from tokensan.probes.guard.sites import Site, Verdict
 from tokensan.probes.guard.step import Step
 from tokensan.probes.guard.step_state import StepState
+from tokensan.probes.guard.verdicts.findings import Findings
+from tokensan.probes.guard.verdicts.reporter import Reporter
 from tokensan.probes.programs.reading import text_of
 from tokensan.probes.programs.stack import current_stack, outside_pytorch
 from tokensan.probes.pytorch.faults import Fault, shows_reports

@@ -17,6 +17,15 @@ def test_a_sound_installation_has_no_problem_and_is_left_as_it_was(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(("version", "is_tested"), [("0.36.0+cu129", True), ("0.99.0", False)])
+def test_an_engine_version_that_is_not_tested_is_named(tmp_path, version, is_tested):
+    (tmp_path / "vllm-0.dist-info").mkdir()
+    (tmp_path / "vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    result = finish([*TOKENSAN, "doctor"], tmp_path, PYTHONPATH=tmp_path)
+    assert ("has not been tested with vllm" not in result.stdout) == is_tested
+    assert f"  {'vllm':<26} {version}" in result.stdout
+
+
 def test_each_problem_is_named_and_fails_the_check(tmp_path):
     install_adapter(tmp_path, "colorsys", "def attach(module): module.no_such_function")
     (tmp_path / "file").touch()

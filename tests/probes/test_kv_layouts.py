@@ -29,6 +29,20 @@ def test_blocks_are_read_in_order_and_zeroed_alone(layout, kernel_blocks):
     assert plain.flatten(1).any(1).tolist() == [True, False, True, True, False, True]
 
 
+@pytest.mark.parametrize("is_block_compact", [True, False])
+def test_an_extensible_cache_has_the_right_block_zeroed(is_block_compact):
+    """Unless blocks are outermost, a layer's tensor spans all that is reserved, as on ROCm."""
+    cache = torch.ones(BLOCKS if is_block_compact else 2 * BLOCKS, HEADS, SLOTS, 2 * SIZE)
+    layout = SimpleNamespace(is_block_compact=is_block_compact)
+    runner = SimpleNamespace(
+        extensible_kv_cache=SimpleNamespace(capacity_blocks=2 * BLOCKS),
+        cache_config=SimpleNamespace(get_resolved_kv_cache_layout=lambda: layout),
+        kv_cache_config=SimpleNamespace(num_blocks=BLOCKS),
+    )
+    layouts.zero(cache, layouts.blocks_spanned(runner), torch.tensor([2]))
+    assert (cache == 0).flatten(1).any(1).nonzero().tolist() == [[2]]
+
+
 def test_mla_has_one_latent_for_each_position():
     cache = torch.rand(BLOCKS, SLOTS, SIZE)
     assert torch.equal(layouts.read(cache, BLOCKS, [2], SPEC)[:, 0], cache[2])

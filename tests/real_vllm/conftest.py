@@ -18,10 +18,9 @@ def pytest_make_parametrize_id(val):
 def pytest_collection_modifyitems(items):
     """Leaves to `make test-wide` the tests that repeat another in a further configuration."""
     for item in (each for each in items if each.path.parent.name == "real_vllm"):
-        # 0.24.0 has the runners of the other two versions.
-        is_kept = item.path.stem in ("test_doctor", "test_other_shapes", "test_policies")
-        # test_compiled.py runs the interpreted kernels in any case.
-        words = ["triton", "independent", "cache_dir"] + ([] if is_kept else ["0.24.0"])
+        # 0.24.0 and 0.35.0 have the runners of the other two versions, and test_compiled.py runs
+        # the interpreted kernels in any case.
+        words = ["triton", "independent", "cache_dir", "0.24.0", "0.35.0"]
         if any(word in item.name.partition("[")[2] for word in words):
             item.add_marker("wide")
 

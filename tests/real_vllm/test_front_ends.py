@@ -59,7 +59,7 @@ def test_stock_vllm_answers_the_readmes_request_with_a_token_that_it_forbids(tmp
 
 
 @pytest.mark.parametrize("policy", [pytest.param(None, marks=pytest.mark.wide), "drop"])
-def test_the_rust_front_end_gives_a_failed_request_its_reason(tmp_path, alone, policy):
+def test_the_rust_front_end_tells_a_caller_of_its_mistake(tmp_path, alone, policy):
     environment = {"VLLM_USE_RUST_FRONTEND": "1"}
     overflow = bystander(
         prompt="abcdefghijklmnopqrstuvwxyz", temperature=1, repetition_penalty=1e-45
@@ -74,7 +74,7 @@ def test_the_rust_front_end_gives_a_failed_request_its_reason(tmp_path, alone, p
         assert server.complete(bystander()).token_ids == alone(V2_36, bystander())
     assert (mistake.status, failed.status) == (400, 500)
     assert "by its repetition_penalty" in mistake.error["message"]
-    assert f"token id {SMALL_VOCAB}" in failed.error["message"]
-    assert f"token id {SMALL_VOCAB}" in streamed.error["message"]
+    assert failed.error["message"] == "Internal server error"  # as the start-up line says
+    assert streamed.error
     assert any("Rust front end" in line for line in checks.unguarded(server.trace))
     assert "Rust front end" in server.log.read_text()

@@ -91,3 +91,6 @@ def test_the_schedulers_of_an_external_launcher_fail_a_request_together(tmp_path
         assert unharmed["token_ids"] == alone(V2_36, clean)
         assert failed["finish_reason"] == ("error" if policy else "length")
         assert failed["token_ids"] != alone(V2_36, faulty)
+    if policy:
+        outcomes = [each["outcome"] for each in Trace(RIG, tmp_path / "trace").incidents()]
+        assert outcomes == ["request_failed"]

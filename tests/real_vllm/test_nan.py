@@ -7,7 +7,7 @@ import pytest
 from tests.real_vllm import checkpoints, checks
 from tests.real_vllm.engines import EngineDied
 from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
-from tests.real_vllm.traffic import bystander, victim
+from tests.real_vllm.traffic import bystander, planted, victim
 
 LAYERS = 6
 PROMPT = [*range(300, 320)]
@@ -200,7 +200,7 @@ def test_sharers_of_a_prefix_are_harmed_only_without_the_guard(deep, runner, pol
     faulty, *others = engine.run(victim(prompt=prompt), *sharers)
     assert (checks.tokens(others) == expected) == bool(policy)
     if policy:
-        checks.assert_failed_by_guard(faulty)
+        assert (faulty.finish_reason, faulty.token_ids[:1]) == ("length", expected[1][1][:1])
         assert engine.call(f"{INSIDE}:broken_entries") == engine.call("blocks_in_use") == 0
 
 
@@ -241,3 +241,12 @@ def test_one_off_nans_are_healed_and_a_lasting_one_is_not(deep, runner, options)
     assert engine.trace.incidents(lasting["request_id"])[0]["outcome"] == "request_failed"
     assert engine.call("blocks_in_use") == 0
     checks.assert_guard_is_sound(engine.trace)
+
+
+@pytest.mark.parametrize("policy", ["clamp", "trace"])
+def test_an_engine_that_vllms_own_nan_check_stops_is_reported_as_stopped(start, policy):
+    """Under `drop` it lives: see the differential test."""
+    engine = start(V2_36, policy, {"VLLM_RAISE_ON_LOGIT_NANS": "1"})
+    faulty = planted("logits", "nan")
+    assert checks.symptom(engine, faulty) == "RuntimeError"
+    assert checks.only_incident(engine.trace, faulty)["outcome"] == "engine_stopped"

@@ -4,8 +4,8 @@ import pytest
 
 from tests.real_vllm import checks
 from tests.real_vllm.checkpoints import ASYNC_PATH_VOCAB, SMALL_VOCAB
-from tests.real_vllm.engines import EngineDied
-from tests.real_vllm.rig import V1_24
+from tests.real_vllm.engines import OFFLINE, EngineDied
+from tests.real_vllm.rig import V1_24, V2_36
 from tests.real_vllm.traffic import bystander, planted
 
 RESHAPED = "tests.real_vllm.inside.reshaped"
@@ -22,6 +22,7 @@ def reshaped(start):
     return start_engine
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "event", "outcome"),
     [
@@ -44,6 +45,7 @@ def test_a_forks_async_writes_keep_a_bad_id_out_of_its_token_table(reshaped, kin
     assert (incident["origin"], incident["outcome"]) == (event, outcome)
 
 
+@pytest.mark.wide
 def test_a_forks_sampler_fast_path_is_checked_too(reshaped, alone):
     faulty = planted("sampled", SMALL_VOCAB)
     assert checks.symptom(reshaped("like_a_fork"), faulty) == "IndexError"
@@ -58,6 +60,7 @@ def test_a_forks_sampler_fast_path_is_checked_too(reshaped, alone):
     assert hop["function"] == "GPUModelRunner._sample"
 
 
+@pytest.mark.wide
 class TestUnknownShape:
     faulty = planted("sampled", SMALL_VOCAB)
 
@@ -105,6 +108,12 @@ class TestUnknownShape:
         assert death.value.kind == "EngineStopped"
 
 
+def test_the_start_up_line_names_a_version_that_is_not_tested(start):
+    later = start(V2_36, "drop", before_start=f"{OFFLINE}:as_a_later_release")
+    assert "has not been tested with vllm 0.99.0" in later.log.read_text()
+    assert "not been tested" not in start(V2_36, "drop").log.read_text()
+
+
 class TestErrorInAProbe:
     IN_THE_WORKER = "tokensan.probes.guard.step:Step.check_inputs"
 
@@ -113,16 +122,16 @@ class TestErrorInAProbe:
         [
             IN_THE_WORKER,
             "tokensan.probes.adapters.vllm.requests:RequestBook.update",
-            "tokensan.probes.adapters.vllm.runners.worker:Worker.deliver",
-            "tokensan.probes.adapters.vllm.messages.take_verdicts",
+            "tokensan.probes.adapters.vllm.runners.handover:Handover._check",
+            "tokensan.probes.adapters.vllm.messages.take_answers",
         ],
     )
     def test_is_reported_once_and_does_not_reach_vllm(self, start, alone, function):
-        engine = start(V1_24, "drop")
+        engine = start(V2_36, "drop")
         engine.call(f"{RESHAPED}:break_own_code", path=function)
         (sample,) = engine.run(bystander())
 
-        assert sample.token_ids == alone(V1_24, bystander())
+        assert sample.token_ids == alone(V2_36, bystander())
         assert {each["error"] for each in engine.trace.records("probe_error")} == {
             "ZeroDivisionError"
         }
@@ -130,6 +139,6 @@ class TestErrorInAProbe:
         assert engine.trace.incidents() == []
 
     def test_stops_the_engine_in_strict_mode(self, start):
-        engine = start(V1_24, "drop", STRICT)
+        engine = start(V2_36, "drop", STRICT)
         engine.call(f"{RESHAPED}:break_own_code", path=self.IN_THE_WORKER)
         assert checks.symptom(engine, bystander()) == "EngineStopped"

@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
     """All that decides a rig's contents: it is built again when this changes."""
 
     engine: str
-    version: str
+    version: str  # "*" is the newest
     packages: list[str]  # beside the wheel's own. The plugins patch Triton, so it is pinned
 
     @property
@@ -54,6 +54,8 @@ RECIPES = {
         "sglang", "1.0.1", ["triton==3.9.0", "dill", "opentelemetry-exporter-zipkin-json"]
     ),
 }
+# Whatever pip finds today, beside the packages of the newest version that is tested.
+NEWEST = "newest"
 VLLM_RIGS = [name for name, recipe in RECIPES.items() if recipe.engine == "vllm"]
 
 
@@ -76,14 +78,15 @@ def installed_packages(rig):
 
 
 def build(name):
-    rig, recipe = RIGS / name, RECIPES[name]
+    rig = RIGS / name
+    recipe = RECIPES["0.36.0"]._replace(version="*") if name == NEWEST else RECIPES[name]
     stamp = rig / "stamp.json"
-    if stamp.exists() and stamp.read_text() == recipe.stamp():
+    if name != NEWEST and stamp.exists() and stamp.read_text() == recipe.stamp():
         return
     print(f"building the rig for {recipe.engine} {recipe.version} in {rig} (2 to 4 GB)", flush=True)
     started = time.monotonic()
     venv.create(rig, clear=True, symlinks=True, with_pip=True)
-    pip_install(rig, "--no-deps", f"{recipe.engine}=={recipe.version}")
+    pip_install(rig, "--no-deps", f"{recipe.engine}=={recipe.version}".removesuffix("==*"))
     pip_install(rig, TORCH, *recipe.packages, *cpu_requirements(rig, recipe.engine))
     pip_install(rig, "--editable", recipe.plugin)
     (rig / "packages.json").write_text(json.dumps(installed_packages(rig)))
@@ -115,8 +118,8 @@ def main():
     parser.add_argument("--editable", action="store_true", help="run tokensan from the checkout")
     arguments = parser.parse_args()
     names = arguments.names or list(RECIPES)
-    for name in set(names) - set(RECIPES):
-        parser.error(f"there is no rig {name}; the rigs are {', '.join(RECIPES)}")
+    for name in set(names) - {*RECIPES, NEWEST}:
+        parser.error(f"there is no rig {name}; the rigs are {', '.join(RECIPES)} and {NEWEST}")
     rigs = [RIGS / name for name in names]
     with ThreadPoolExecutor() as pool, tempfile.TemporaryDirectory() as folder:  # pip uses one core
         list(pool.map(build, names))

@@ -68,6 +68,24 @@ def with_peers(values: list[T]) -> list[T]:
     return values
 
 
+def of_all_peers(answers: list[Answer], scheduler: Any) -> list[Answer]:
+    """Return the answers of all of an external launcher's ranks, with this one's request ids.
+
+    Each rank gives a request another random id, but all hold their requests in the same order.
+    """
+    own = list(scheduler.requests)
+    shared = with_peers([(answer, own) for answer in answers])
+    return [_renamed(answer, dict(zip(ids, own, strict=False))) for answer, ids in shared]
+
+
+def _renamed(answer: Answer, ids: dict[str | None, str]) -> Answer:
+    verdicts = [
+        each._replace(request_id=ids.get(each.request_id, each.request_id))
+        for each in answer.verdicts
+    ]
+    return answer._replace(verdicts=verdicts)
+
+
 def stage() -> int:
     return int(sys.modules[_GROUPS].get_pp_group().rank_in_group)
 

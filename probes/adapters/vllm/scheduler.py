@@ -118,7 +118,7 @@ def _verdicts(
 ) -> list[Verdict]:
     answers, config = messages.take_answers(output), scheduler.vllm_config
     if state.route == Route.PEERS:
-        answers = ranks.with_peers(answers)
+        answers = ranks.of_all_peers(answers, scheduler)
     if state.awaits_answer and output.req_ids:
         state.awaits_answer = False
         _warn_of_silent_ranks(len(answers), state.route, config)

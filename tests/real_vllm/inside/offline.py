@@ -4,6 +4,7 @@ import inspect
 import sys
 
 import torch
+import vllm
 from PIL import Image
 from vllm import PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
@@ -67,6 +68,10 @@ def beam_search(llm, prompts):
     prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
     outputs = llm.beam_search(prompts, BeamSearchParams(beam_width=2, max_tokens=2))
     return [[(beam.tokens, beam.finish_reason) for beam in each.sequences] for each in outputs]
+
+
+def as_a_later_release():
+    vllm.__version__ = "0.99.0"
 
 
 def watch_sampling_history(llm):

@@ -3,8 +3,8 @@
 from tokensan.probes import Call, Coverage, Probe, announce
 
 _LIMITS = (
-    "under vLLM's Rust front end, a failed request's error has its reason but no `param` or "
-    "`request_id` field, and /health stays 200 on a server that is broken for everyone"
+    "under vLLM's Rust front end, only a request that its own parameters fail is told why; "
+    "another gets a bare 500, and /health stays 200 on a server that is broken for everyone"
 )
 
 

@@ -14,10 +14,10 @@ from cachetools import LRUCache
 
 from tokensan.kernels.guard.board import FROM_THE_MODEL, STALE, Finding, Health, window_start
 from tokensan.probes.errors import dispensable
-from tokensan.probes.guard.decision import BROKEN_LOGITS, Context, decide
-from tokensan.probes.guard.hop_records import hop_records
 from tokensan.probes.guard.sites import Request, Role, Site, Verdict
 from tokensan.probes.guard.step_state import StepState, serials
+from tokensan.probes.guard.verdicts.decision import BROKEN_LOGITS, Context, decide
+from tokensan.probes.guard.verdicts.hop_records import hop_records
 from tokensan.tracer.records import Action, Cause, Event, Record, Severity
 from tokensan.tracer.text import shortened
 from tokensan.tracer.write.writer import emit

@@ -9,11 +9,11 @@ import torch
 from tokensan.kernels.guard.board import Finding
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.device import Device
-from tokensan.probes.guard.owners import Owner, find_owners
-from tokensan.probes.guard.reporter import Reporter
 from tokensan.probes.guard.site_numbers import SiteNumbers
 from tokensan.probes.guard.sites import Role, Site, Verdict
 from tokensan.probes.guard.step_state import StepState
+from tokensan.probes.guard.verdicts.owners import Owner, find_owners
+from tokensan.probes.guard.verdicts.reporter import Reporter
 from tokensan.tracer.records import Action
 
 
