@@ -80,8 +80,8 @@ def demo(
 
 
 def _show_healing(model: str, folder: Path) -> None:
-    click.secho("\nA NaN, policy drop with --recover:", bold=True)
-    wrapper = [*TOKENSAN, "run", "--policy", "drop", "--recover", "--trace-dir", str(folder), "--"]
+    click.secho("\nA NaN, policy drop:", bold=True)
+    wrapper = [*TOKENSAN, "run", "--policy", "drop", "--trace-dir", str(folder), "--"]
     command = [*wrapper, sys.executable, "-m", "tokensan.cli.demo.healing", model]
     done = subprocess.run(command, capture_output=True, text=True, env=without_our_settings())
     click.echo(done.stdout, nl=False)

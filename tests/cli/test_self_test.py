@@ -24,7 +24,7 @@ def test_the_self_test_says_what_it_could_not_run_without_a_gpu(tmp_path):
     assert (status, result.stderr) == (0, "")
     assert result.stdout.startswith("No GPU: the kernels run in Triton's interpreter")
     assert {check.partition(",")[0] for check, text in table.items() if text == "ok"} == {
-        *("check_ids", "check_lookup", "check_sampled", "scan_logits")
+        *("check_ids", "check_lookup", "check_sampled", "scan_logits", "check_hidden_states")
     }
     assert [check for check, text in table.items() if text != "ok"] == [
         *("the same in a replayed graph", "a step adds no sync", "time for a step")

@@ -103,15 +103,19 @@ def test_assert_raises_with_the_origin_on_record(tmp_path):
     assert incidents(tmp_path)[0].detail("nan_origin")["layer"] == 2
 
 
-def test_a_server_that_is_broken_for_everyone_is_diagnosed_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("recover", "alone"), [("1", 0), ("0", 1)])
+def test_a_server_that_is_broken_for_everyone_is_diagnosed_once(
+    tmp_path, monkeypatch, recover, alone
+):
+    """A request that is alone is always examined. With healing, the others' retries still wait."""
     engine = new_engine(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"))
     replays, watched = [], engine.model.watched
     monkeypatch.setattr(engine.model, "watched", lambda see: replays.append(1) or watched(see))
     monkeypatch.setattr(ledger, "EXAMINATIONS_PER_SECOND", 0)
-    with guarded(tmp_path, "drop") as guard:
+    with guarded(tmp_path, "drop", TOKENSAN_RECOVER=recover) as guard:
         generate(guard(engine), *({**SHORT, "prompt": [n + 5] * 3} for n in range(50)))
     explained = [each for each in incidents(tmp_path) if each.birth]
-    assert (len(replays), len(explained)) == (1, ledger.EXAMINATION_BURST + 1)  # the last is alone
+    assert (len(replays), len(explained)) == (1, ledger.EXAMINATION_BURST + alone)
     assert "not the requests' fault" in render_incident(explained[-1])
 
 
@@ -149,7 +153,7 @@ def test_every_request_with_a_one_off_nan_is_healed(model, drafter, loop, tmp_pa
 
 def test_a_request_is_computed_again_only_once(model, tmp_path):
     engine = break_once(new_engine(model, async_scheduling=False), {"r0": [2, 6]})
-    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+    with guarded(tmp_path, "drop") as guard:
         (output,) = generate(guard(engine), SHORT)
     assert (output.finish_reason, engine.scheduler.num_preemptions) == ("error", 1)
     assert [each.outcome for each in incidents(tmp_path)] == ["request_failed"]
@@ -158,14 +162,14 @@ def test_a_request_is_computed_again_only_once(model, tmp_path):
 def test_a_masked_row_is_never_retried(model, tmp_path):
     engine = new_engine(model)
     listen(engine, logits=lambda logits, last: logits.fill_(-torch.inf))
-    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+    with guarded(tmp_path, "drop") as guard:
         (output,) = generate(guard(engine), SHORT)
     assert (output.finish_reason, engine.scheduler.num_preemptions) == ("error", 0)
 
 
 def test_a_live_export_waits_for_the_second_try_and_shows_the_origin_first(model, tmp_path):
     engine = break_once(new_engine(model), {"r0": [2]})
-    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+    with guarded(tmp_path, "drop") as guard:
         generate(guard(engine), SHORT)
     tracker = IncidentTracker()
     for record in stored(tmp_path):
@@ -180,7 +184,7 @@ def test_a_live_export_waits_for_the_second_try_and_shows_the_origin_first(model
 
 
 def test_rotation_may_leave_any_one_record_of_a_healed_request(model, tmp_path):
-    with guarded(tmp_path, "drop", TOKENSAN_RECOVER="1") as guard:
+    with guarded(tmp_path, "drop") as guard:
         generate(guard(break_once(new_engine(model), {"r0": [2]})), SHORT)
     left = {each["event"]: [*assemble([each])] for each in stored(tmp_path)}
     assert left["request_retried"] == []

@@ -23,7 +23,7 @@ from tests.support.bare_guard import (
 from tests.support.host_reads import HostReads
 from tokensan.kernels.guard import programs
 from tokensan.kernels.guard.interface import Rows, Sampled
-from tokensan.probes.guard import reporter
+from tokensan.probes.guard.verdicts import reporter
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 from tokensan.tracer.write import flood

@@ -25,7 +25,7 @@ from tokensan.probes import (
     remove_listener,
 )
 from tokensan.probes.errors import AdapterError, EngineStopped
-from tokensan.probes.guard import reporter
+from tokensan.probes.guard.verdicts import reporter
 from tokensan.tracer.write import processors, trace_file
 
 

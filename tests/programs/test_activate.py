@@ -95,7 +95,8 @@ def test_a_fault_is_injected_into_an_engine_for_one_request_and_step(
     engine = built_in.new_engine(tmp_path)
     with tokensan.inject(site, value, request="r1", step=3):
         first, second = built_in.generate(engine, built_in.BYSTANDER, built_in.BYSTANDER)
-    assert (first.finish_reason, second.finish_reason) == ("length", "error")
+    assert first.finish_reason == "length"
+    assert second.finish_reason == ("length" if site == "logits" else "error")  # a NaN is healed
     (incident,) = tokensan.incidents
     assert (incident["request_id"], incident["hops"][0]["step"]) == ("r1", 3)
 

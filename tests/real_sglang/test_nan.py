@@ -10,7 +10,6 @@ from tests.real_vllm import checkpoints
 
 LAYERS = 6
 PROMPT = [*range(300, 340)]
-RECOVER = {"TOKENSAN_RECOVER": "1"}
 # A checkpoint's name for a weight, and SGLang's.
 MODULES = {
     "self_attn.k_proj": "self_attn.qkv_proj",
@@ -135,7 +134,7 @@ def test_a_transient_nan_gives_junk_with_status_200_without_the_guard(start):
     ids=str,
 )
 def test_a_transient_nan_is_healed_and_a_lasting_one_fails(start, options):
-    server = start("drop", variables=RECOVER, **options)
+    server = start("drop", **options)
     (unharmed,) = server.tokens(bystander(max_new_tokens=12))
     kinds = [
         (0, {}),

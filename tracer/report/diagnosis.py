@@ -46,7 +46,7 @@ def _crash(facts: Facts) -> Diagnosis:
             + (
                 "only embeddings and losses are checked on a GPU by default"
                 if is_on_a_gpu
-                else "the call is compiled, or could not be evaluated again"
+                else "the call is compiled, or its index came from the program's own code"
             ),
             [
                 "run again with TOKENSAN_CHECK_INDICES=1 and no torch.compile: that checks every "

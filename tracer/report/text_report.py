@@ -124,7 +124,7 @@ def _place(facts: Facts) -> str:
 
 def _sample(facts: Facts) -> str:
     if isinstance(facts.first.get("sample"), list):
-        return f"one of {facts.text('sample')} in the dataset; rows and samples do not correspond"
+        return f"one of {facts.text('sample')} in the dataset; which made this row is not known"
     whole = facts.text("sample_in_whole")
     note = f" (a Subset: {whole} in the dataset behind it)" if whole else ""
     return f"{facts.text('sample')} in the dataset{note}" if facts.text("sample") else ""
