@@ -23,6 +23,7 @@ from tests.support.rigs import RIGS
 RIG = Rig("sglang")
 V = checkpoints.SMALL_VOCAB
 KV_SLOTS = 4096
+_NOT_OF_SAMPLING = ("return_logprob", "logprob_start_len", "token_ids_logprob", "session_params")
 _numbers = itertools.count()
 
 
@@ -75,7 +76,7 @@ def environment(folder, ranks=1):
 
 def request(fault=None, prompt=None, stream=True, **params):
     """A body for `/generate`, greedy unless it says otherwise. See the plugin for `fault`."""
-    fields = {name: params.pop(name) for name in ("return_logprob",) if name in params}
+    fields = {name: params.pop(name) for name in _NOT_OF_SAMPLING if name in params}
     return {
         "rid": f"r{next(_numbers)}" + (f"@{fault}" if fault else ""),
         "input_ids": prompt or [300, 301, 302, 303, 304],
@@ -145,7 +146,8 @@ class ForkServer:
 class Server:
     """One HTTP server, guarded if it has a policy. `launch` starts it and gives its process id."""
 
-    _open, listening_addresses = servers.Server._open, servers.Server.listening_addresses
+    _open, post = servers.Server._open, servers.Server.post
+    listening_addresses = servers.Server.listening_addresses
 
     def __init__(self, launch, folder, policy=None, variables=None, **options):
         self.folder = Path(tempfile.mkdtemp(prefix="server-", dir=folder))

@@ -12,6 +12,9 @@ V = SMALL_VOCAB
 PADDED = SMALL_VOCAB + 6  # No multiple of 64, so the table has rows past it.
 AT = 3
 SAMPLED = {"temperature": 1, "top_p": 0.9}
+# These overflow only when the sampler divides by the temperature.
+COLD = {"repetition_penalty": 1e-36, "temperature": 0.001}
+HOT = {"temperature": 1e39, "min_new_tokens": 4}
 NO_WAY_TO_END = {"regex": "(yes|no)", "min_new_tokens": 8}
 DIES, JUNK, UNEXPLAINED = "dies", "junk with status 200", "a 500 that blames the grammar"
 
@@ -49,6 +52,8 @@ ROWS = {
     "masked, greedy": Row(NO_WAY_TO_END, "all_masked_logits", 400, UNEXPLAINED),
     "masked, sampled": Row(NO_WAY_TO_END | SAMPLED, "all_masked_logits", 400, DIES),
     "tiny penalty": Row({"repetition_penalty": 1e-44, **SAMPLED}, "parameter_overflow", 400, DIES),
+    "cold penalty": Row(SAMPLED | COLD, "parameter_overflow", 400, DIES),
+    "infinite temperature": Row(SAMPLED | HOT, "parameter_overflow", 400, DIES),
 }
 MODES = {
     f"{drafter or 'plain'}, overlap {'on' if overlap else 'off'}": {
@@ -112,16 +117,16 @@ def test_clean_traffic_gets_stock_tokens_and_records_nothing(start, mode, stock_
     assert not any(each["missing"] or each["unguarded"] for each in records)
 
 
+@pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_the_fault_harms_stock_sglang(server, mode, stock_tokens, row):
-    stock = server(None, row.vocab)
+def test_the_fault_harms_stock_sglang(start, stock_tokens, row, overlap):
+    stock = start(vocab=row.vocab, overlap=overlap)
     (reply,) = stock.run(request(**row.fields))
     stock.is_idle_with_no_leak()  # The step after the last token may be the one that dies.
     harm = DIES if stock.has_crashed() else {200: JUNK, 500: UNEXPLAINED}[reply.status]
     if harm == JUNK and "fault" in row.fields:
         assert reply.token_ids != stock_tokens[row.vocab][1][: len(reply.token_ids)]
-    if mode.get("drafter") is None and "tp_size" not in mode:
-        assert harm == (row.stock if mode["overlap"] else row.without_overlap or row.stock)
+    assert harm == (row.stock if overlap else row.without_overlap or row.stock)
 
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)

@@ -7,14 +7,27 @@ from tests.real_vllm.traffic import bystander
 def symptom(engine, faulty, *batch):
     """What the faulty request does to an unguarded engine, alone or in the given batch.
 
-    "hang", "junk" (an answer with a normal finish reason), or the exception that ended the engine.
+    "hang", "junk" (a wrong answer with a normal finish reason), "unharmed", or the
+    exception that ended the engine.
     """
     batch = batch or (faulty,)
     try:
         sample = engine.run(*batch)[batch.index(faulty)]
     except EngineDied as death:
         return death.kind
-    return {None: "hang", "length": "junk", "stop": "junk"}.get(sample.finish_reason, "refused")
+    if sample.finish_reason not in ("length", "stop"):
+        return "refused" if sample.finish_reason else "hang"
+    return "junk" if _is_wrong(engine, faulty, sample) else "unharmed"
+
+
+def _is_wrong(engine, faulty, sample):
+    if "allowed_token_ids" in faulty:
+        return not {*sample.token_ids} <= {*faulty["allowed_token_ids"]}
+    if "structured_outputs" in faulty:
+        return sample.text not in faulty["structured_outputs"]["choice"]
+    twin = {key: value for key, value in faulty.items() if key != "vllm_xargs"}
+    (clean,) = engine.run(twin | {"request_id": "twin", "cache_salt": "twin"})
+    return sample.token_ids != clean.token_ids
 
 
 def assert_failed_by_guard(sample):

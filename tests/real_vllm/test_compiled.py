@@ -115,6 +115,7 @@ class TestWithNoDrafter(Scenarios):
         engine.call(f"{LAUNCHES}:take_launches")
         engine.run(bystander(prompt="a cat", max_tokens=5))
         names = [name for name, *_ in engine.call(f"{LAUNCHES}:take_launches")]
+        names.remove("check_hidden_states")  # of the prefill
         assert names == ["check_ids", "_scan_logits", "check_sampled"] * 5
 
 

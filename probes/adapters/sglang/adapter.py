@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from tokensan.probes import (
+    STOP_REASON_PREFIX,
     Adapter,
     Batch,
     Call,
@@ -25,11 +27,16 @@ from tokensan.probes import (
     current_policy,
     name_layers,
 )
-from tokensan.probes.adapters.sglang import checks, kv, offline
+from tokensan.probes.adapters.sglang import checks, kv, offline, results
 from tokensan.probes.adapters.sglang.kv import srt
-from tokensan.probes.adapters.sglang.requests import has_plain_prompt
+from tokensan.probes.adapters.sglang.requests import (
+    has_plain_prompt,
+    may_overflow,
+    misfit_of_embeds,
+)
 from tokensan.probes.adapters.sglang.scheduler import Launch, Port
 
+_check_results = contained("a step's results", results.check)
 _PROMPT = Site(Event.PROMPT, "Scheduler._add_request_to_queue")
 
 
@@ -40,11 +47,15 @@ class Guard:
         port = self.port = Port(scheduler)
         self.scheduler, self.vocab_size = scheduler, scheduler.model_config.vocab_size
         self.agreed_policy = self.sent_policy = current_policy()
+        self.extreme: weakref.WeakSet[Any] = weakref.WeakSet()  # requests that may overflow
         algorithm = scheduler.spec_algorithm
         drafts_blocks = algorithm.is_dflash_family() or algorithm.is_dspark() or algorithm.is_dfly()
         self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
         self.has_draft_model = self.drafts_a_tree and not algorithm.is_ngram()
-        found, modes = ADAPTER.coverage(), _observed_modes(port, drafts_blocks)
+        found, modes = (
+            ADAPTER.coverage(),
+            _observed_modes(port, drafts_blocks, self.has_draft_model),
+        )
         is_copy = port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0
         is_first = not is_copy and port.parallel.pp_rank == 0
         self.proposes_policy = is_first and "policy switch" in found.attached
@@ -65,6 +76,12 @@ class Guard:
         )
 
     def admits(self, req: Any) -> bool:
+        misfit = misfit_of_embeds(req, self.scheduler.model_config.hidden_size)
+        if misfit and self.agreed_policy is not Policy.TRACE:
+            self.scheduler._reject_bad_request(req, STOP_REASON_PREFIX + misfit)
+            return False
+        if self.scheduler.is_generation and may_overflow(req):
+            self.extreme.add(req)
         self.port.reqs[req.rid] = self.port.arriving = req
         # A copy: the next pipeline stage is sent the same array, and must act on it alike.
         ids = req.origin_input_ids[:] if has_plain_prompt(req) else []
@@ -72,7 +89,8 @@ class Guard:
             self.session.check_prompt(_PROMPT, req.rid, ids, self.vocab_size, self._next_stamp())
         finally:
             self.port.arriving = None
-        if ids and ids != req.origin_input_ids:
+        # A refused turn stays as it is, so that a session cannot go on from its substitute.
+        if ids and ids != req.origin_input_ids and not req.finished():
             req.origin_input_ids = req.origin_input_ids_unpadded = ids
         return not req.finished()
 
@@ -94,6 +112,7 @@ class Guard:
         self._wait_for(call["result"])
         outside, port.delivering, step.memo.result = port.delivering, step.memo, call["result"]
         try:
+            _check_results(step, self.scheduler, call["batch"], call["result"])
             with self.session.delivery(step):
                 yield
         finally:
@@ -134,10 +153,12 @@ class Guard:
 
     def _new_step(self, batch: Any, is_decode: bool) -> Step:
         rids, stamp = [req.rid for req in batch.reqs], self._next_stamp()
-        step = self.session.step(rids, stamp=stamp, is_decode=is_decode)
+        # An idle rank's steps, under data-parallel attention, show the audit nothing.
+        step = self.session.step(rids, stamp=stamp, is_decode=is_decode if rids else None)
         step.memo = Launch(
             dict(zip(rids, batch.reqs, strict=True)), self.vocab_size, self.drafts_a_tree
         )
+        step.memo.may_overflow = bool(self.extreme) and not self.extreme.isdisjoint(batch.reqs)
         self.port.steps[stamp.number] = step
         # Logprobs are gathered by every row's id, so then none may go unchecked.
         if not is_decode and batch.chunked_req in batch.reqs and not batch.return_logprob:
@@ -174,7 +195,7 @@ class Guard:
             self.scheduler.device_module.current_stream().synchronize()
 
 
-def _observed_modes(port: Port, drafts_blocks: bool) -> list[str]:
+def _observed_modes(port: Port, drafts_blocks: bool, has_draft_model: bool) -> list[str]:
     """Return the modes in use in which a repair could not be followed by its request's failure."""
     module = srt("managers.scheduler")
     modes = {
@@ -182,7 +203,8 @@ def _observed_modes(port: Port, drafts_blocks: bool) -> list[str]:
         "disaggregation": module.get_disagg().disaggregation_mode != "null",
         "a diffusion model": port.scheduler.server_args.dllm_algorithm is not None,
         "a drafter of the DFlash family": drafts_blocks,
-        "verification in a graph": module.envs.SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH.get(),
+        "verification in a graph": has_draft_model
+        and module.envs.SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH.get(),
     }
     return [mode for mode, is_on in modes.items() if is_on]
 
@@ -260,6 +282,7 @@ ADAPTER = Adapter("SGLang", [
           "SchedulerRequestReceiver.recv_requests", ("local_reqs",),
           before=_hook(Guard.propose_policy), after=_hook(Guard.note_policy_sent)),
     *checks.PROBES,
+    *results.PROBES,
     *offline.PROBES,
 ], scheduler=lambda port: port)
 # fmt: on

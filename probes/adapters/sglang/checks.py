@@ -1,6 +1,7 @@
 """Where the ids and logits are in one step of SGLang: its models, its sampler and its verifier."""
 
 import functools
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from tokensan.probes import (
     current_step,
     guard_layer,
 )
+from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.scheduler import Launch
 
 _INPUTS = Site(Event.MODEL_INPUTS, "ModelRunner.forward")
@@ -77,8 +79,26 @@ def check_drafts(call: Call, step: Step, launch: Launch) -> None:
 
 @in_step
 def scan_logits(call: Call, step: Step, launch: Launch) -> None:
-    # `torch.multinomial` would die of a broken row.
-    step.scan_logits(call["logits_output"].next_token_logits, repair=True)
+    logits = call["logits_output"].next_token_logits
+    if launch.may_overflow and step.repair:
+        _show_overflow(logits, call["sampling_info"])
+    step.scan_logits(logits, repair=True)  # `torch.multinomial` would die of a broken row
+
+
+@in_step
+def scan_model_logits(call: Call, step: Step, launch: Launch) -> None:
+    if launch.may_overflow:  # or a parameter would be blamed for the model's NaN
+        step.scan_model_logits(call["logits_output"].next_token_logits)
+
+
+def _show_overflow(logits: Tensor, sampling_info: Any) -> None:
+    """Put an infinity into each row that is sound until SGLang divides it by its temperature."""
+    if not sampling_info.facts.all_greedy:
+        temperatures = sampling_info.temperatures
+        temperatures = temperatures.repeat_interleave(len(logits) // len(temperatures), dim=0)
+        probabilities = srt("layers.sampler").sampler_softmax(logits, temperatures)
+        overflows = probabilities.isnan().any(dim=-1) & logits.amax(dim=-1).isfinite()
+        logits[:, 0].masked_fill_(overflows, math.inf)
 
 
 @in_step
@@ -95,6 +115,8 @@ def scan_verified_logits(call: Call, step: Step, launch: Launch) -> None:
     logits = call.result[0]
     # One rank's shard of the vocabulary would give it another verdict than the rest get.
     if logits is not None and logits.shape[-1] >= launch.vocab_size:
+        if launch.may_overflow and step.repair:
+            _show_overflow(logits, call.result[1])
         step.scan_logits(logits, last=False, repair=True)
 
 
@@ -137,8 +159,10 @@ PROBES = [
     Probe("model inputs", _RUNNER, "ModelRunner.forward", ("forward_batch",),
           before=check_inputs, essential=True),
     Probe("embedding", LAYER_MODULE, f"{LAYER}.forward", ("input_",), wrap=guard_embedding),
-    Probe("sampler", _SAMPLER, "Sampler.forward", ("logits_output",),
-          before=scan_logits, after=check_sampled),
+    Probe("model's logits", _PIPELINE, "SamplingPipeline.sample", ("logits_output",),
+          before=scan_model_logits),
+    Probe("sampler", _SAMPLER, "Sampler.forward", ("logits_output", "sampling_info"),
+          needs=("sampler_softmax",), before=scan_logits, after=check_sampled),
     Probe("logprobs", "sglang.srt.layers.logprob_processor",
           "OutputLogprobProcessor.compute_logprobs", ("batch_next_token_ids",),
           before=check_sampled),

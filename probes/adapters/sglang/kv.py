@@ -38,7 +38,9 @@ def slots_of(runner: Any, req: Any) -> Tensor:
     if not req.kv.holds_kv:
         return torch.empty(0, dtype=torch.int64, device=runner.device)
     table: Tensor = runner.req_to_token_pool.req_to_token
-    return table[req.kv.req_pool_idx, : req.kv.kv_allocated_len].to(torch.int64, copy=True)
+    rows = getattr(req.beam_group, "all_rows", None)  # its own comes first
+    slots = table[req.kv.req_pool_idx if rows is None else rows, : req.kv.kv_allocated_len]
+    return slots.flatten().to(torch.int64, copy=True)
 
 
 def broken_slots(runner: Any, slots: Tensor) -> Tensor:

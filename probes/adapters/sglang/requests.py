@@ -1,5 +1,6 @@
 """Describes one of SGLang's requests to the guard, in the names that vLLM's requests have."""
 
+from collections.abc import Sized
 from typing import Any
 
 from tokensan.probes import Request
@@ -18,6 +19,7 @@ _PARAMETERS = {
     "repetition_penalty": ("repetition_penalty", 1),
     "ignore_eos": ("ignore_eos", False),
 }
+_TAME = 1e6
 _CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag", "logit_bias")
 
 
@@ -49,6 +51,23 @@ def describe(req: Any, model: str, *, generates: bool) -> Request:
 
     prompt = req.origin_input_ids
     return Request(req.rid, prompt, len(prompt), not has_plain_prompt(req), details)
+
+
+def may_overflow(req: Any) -> bool:
+    """Return whether a request's parameters are far enough out to make a NaN of sound logits."""
+    params = req.sampling_params
+    scales = params.temperature, params.repetition_penalty
+    biases = (params.logit_bias or {}).values()
+    is_tame = all(1 / _TAME <= each <= _TAME for each in scales) and max(biases, default=0) <= _TAME
+    return not is_tame or req.custom_logit_processor is not None
+
+
+def misfit_of_embeds(req: Any, width: int) -> str | None:
+    """Return why a prompt of embeddings cannot enter the model, if it cannot."""
+    if req.input_embeds is None:
+        return None
+    widths = {len(row) if isinstance(row, Sized) else 0 for row in req.input_embeds} - {width}
+    return f"input_embeds has a row of {min(widths)} numbers, not {width}" if widths else None
 
 
 def has_plain_prompt(req: Any) -> bool:

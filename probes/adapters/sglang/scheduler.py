@@ -27,6 +27,8 @@ class Launch:
     discarded: Tensor | None = None
     hidden: set[str | None] = field(default_factory=set)  # SGLang is to pass over their rows
     result: Any = None
+    may_overflow: bool = False  # a request's parameters can make a NaN of sound logits
+    beam_logprobs: list[tuple[str, Tensor]] = field(default_factory=list)
 
 
 class Port(Scheduler):
@@ -63,6 +65,8 @@ class Port(Scheduler):
         if req is self.arriving:
             self.scheduler._reject_bad_request(req, reason)
         elif not req.finished():
+            if req.beam_group is not None:  # SGLang leaves the other beams' rows to its caller
+                self.scheduler.beam_coordinator._free_member_rows(req.beam_group)
             end = srt("managers.scheduler").FINISH_ABORT(reason, status)
             self.scheduler.request_retirer.abort(req, reason=end, finished_reason=end.to_json())
 
@@ -130,7 +134,8 @@ class Port(Scheduler):
 
     def retry(self, request_id: str) -> int | None:
         req = self._req(request_id)
-        is_plain = req.beam_group is None and req.input_embeds is None
+        keeps_its_kv = req.session is not None and req.session.streaming  # even when retracted
+        is_plain = req.beam_group is None and req.input_embeds is None and not keeps_its_kv
         if not (is_plain and req.resumable_by_reprefill) or req is self.scheduler.chunked_req:
             return None
         for step in self.steps.values():
@@ -157,7 +162,7 @@ class Port(Scheduler):
         if must_flush:  # SGLang cannot evict one prefix
             cache.evict(srt("mem_cache.base_prefix_cache").EvictParams(cache.evictable_size()))
         if slots:
-            self._zero_unless_in_use(torch.cat(slots))
+            self._zero_if_free(torch.cat(slots))
 
     def runners(self) -> list[Any]:
         """Return the target's model runner and the drafter's."""
@@ -170,13 +175,13 @@ class Port(Scheduler):
             self._to_zero[req] = slots
         return slots
 
-    def _zero_unless_in_use(self, slots: Tensor) -> None:
-        cache, size = self.scheduler.tree_cache, self.scheduler.page_size
-        in_use = [slots[:0], *(kv.slots_of(self.runner, req) for req in self.reqs.values())]
-        if cache.supports_prefix_sharing() and cache.evictable_size():
-            in_use.append(cache.all_values_flatten().to(slots))
-        pages = torch.cat([slots // size, slots.new_zeros(1)]).unique()  # padding writes to page 0
-        pages = pages[~torch.isin(pages, torch.cat(in_use) // size)]
+    def _zero_if_free(self, slots: Tensor) -> None:
+        """Zero by the allocator's own account: the radix cache and parked sessions hold KV too."""
+        size = self.scheduler.page_size
+        free = self.scheduler.token_to_kv_pool_allocator.get_all_free_pages()
+        pages = (slots // size).unique()
+        pages = pages[:0] if free is None else pages[torch.isin(pages, free.to(pages))]
+        pages = torch.cat([pages, pages.new_zeros(1)])  # padding writes to page 0
         for runner in self.runners():
             kv.zero_pages(runner, pages, size)
         self._wait_for_device()
