@@ -95,7 +95,7 @@ def attach(probes: Iterable[Probe], module: ModuleType) -> None:
         owner = _resolve(module, owner_path)
         member = inspect.getattr_static(owner, name, None)
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-        if member is None and probe.if_present:
+        if probe.if_present and (owner is None or member is None):
             continue
         if not inspect.isfunction(function):
             _misfits[probe] = f"{probe.module} has no function {probe.path}"

@@ -9,6 +9,7 @@ from tests.real_vllm.rig import V1_24, V2_36
 from tests.real_vllm.traffic import bystander, planted
 
 RESHAPED = "tests.real_vllm.inside.reshaped"
+BREAK = "tests.real_vllm.inside.without:break_own_code"
 STRICT = {"TOKENSAN_STRICT": "1"}
 
 
@@ -109,9 +110,10 @@ class TestUnknownShape:
 
 
 def test_the_start_up_line_names_a_version_that_is_not_tested(start):
-    later = start(V2_36, "drop", before_start=f"{OFFLINE}:as_a_later_release")
+    later = start(V2_36, "drop", wrapped=False, before_start=f"{OFFLINE}:as_a_later_release")
     assert "has not been tested with vllm 0.99.0" in later.log.read_text()
-    assert "not been tested" not in start(V2_36, "drop").log.read_text()
+    tested = start(V2_36, "drop", wrapped=False).log.read_text()
+    assert "tokensan: guarding" in tested and "not been tested" not in tested
 
 
 class TestErrorInAProbe:
@@ -128,7 +130,7 @@ class TestErrorInAProbe:
     )
     def test_is_reported_once_and_does_not_reach_vllm(self, start, alone, function):
         engine = start(V2_36, "drop")
-        engine.call(f"{RESHAPED}:break_own_code", path=function)
+        engine.call(BREAK, path=function)
         (sample,) = engine.run(bystander())
 
         assert sample.token_ids == alone(V2_36, bystander())
@@ -140,5 +142,5 @@ class TestErrorInAProbe:
 
     def test_stops_the_engine_in_strict_mode(self, start):
         engine = start(V2_36, "drop", STRICT)
-        engine.call(f"{RESHAPED}:break_own_code", path=self.IN_THE_WORKER)
+        engine.call(BREAK, path=self.IN_THE_WORKER)
         assert checks.symptom(engine, bystander()) == "EngineStopped"

@@ -18,13 +18,14 @@ IN_LOCKSTEP = TWO_REPLICAS | {"hf_overrides": {"num_experts": 2}, "drafter": "ea
 
 
 def assert_fails_alone(engine, faulty, bystander_tokens):
-    """Returns the ranks that saw the fault."""
+    """Returns the ranks that saw the fault in its first step."""
     before, failed, after = engine.run(bystander(max_tokens=4), faulty, bystander(max_tokens=4))
     checks.assert_failed_by_guard(failed)
     assert before.token_ids == after.token_ids == bystander_tokens[:4]
     (incident,) = engine.trace.incidents(faulty["request_id"])
     assert incident["outcome"] == "request_failed"
-    return {hop["rank"] for hop in incident["hops"]}
+    first_step = incident["hops"][0]["step"]
+    return {hop["rank"] for hop in incident["hops"] if hop["step"] == first_step}
 
 
 def assert_crashes_a_stage(engine, faulty):

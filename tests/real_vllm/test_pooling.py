@@ -37,8 +37,7 @@ def test_an_offline_caller_loses_only_the_text_that_failed(start, runner):
 
     vectors = engine.call(EMBED, texts=[CLEAN[0], PAST_THE_TABLE, CLEAN[1], PAST_ITS_PADDING])
     assert vectors[::2] == close_to(expected)
-    no_vector = [math.nan] if runner == V1_17 else []  # That version's outputs have no `error`.
-    assert vectors[1::2] == [pytest.approx(no_vector, nan_ok=True)] * 2
+    assert vectors[1::2] == [pytest.approx([math.nan], nan_ok=True)] * 2
     assert [(each["cause"], each["outcome"]) for each in engine.trace.incidents()] == 2 * [
         ("position_overflow", "request_failed")
     ]

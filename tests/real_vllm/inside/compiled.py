@@ -56,10 +56,8 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
         model(torch.tensor([1, 2, 3, 4], dtype=torch.int32))
         with _as_in_a_warm_up(), torch.profiler.profile() as profile:
             rows = model(torch.tensor(ids, dtype=torch.int32))
-        try:
+        with _records() as records, contextlib.suppress(IndexError, RuntimeError):
             model(torch.ones(POSITIONS + 1, dtype=torch.int32))
-        except (IndexError, RuntimeError) as error:
-            names_wpe = "table wpe" in str(error)
     if envs.VLLM_USE_AOT_COMPILE:
         cached = model.was_aot_compile_fn_loaded_from_disk
     else:
@@ -67,9 +65,17 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
     return {
         "rows": rows[:, 0].int().tolist(),
         "checks": sorted(event.name for event in profile.events() if "tokensan::" in event.name),
-        "names_wpe": names_wpe,
+        "names_wpe": any("wpe" in str(each.get("module")) for each in records),
         "cached": cached,
     }
+
+
+@contextlib.contextmanager
+def _records():
+    records = []
+    if "tokensan.probes.guard.session" in sys.modules:
+        sys.modules["tokensan.probes"].add_listener(records.append)
+    yield records
 
 
 def _as_in_a_warm_up():

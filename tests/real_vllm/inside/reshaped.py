@@ -1,7 +1,5 @@
 """Runs in a rig: changes vLLM 0.24.0 as a fork or a later release might, before probes attach."""
 
-import pkgutil
-
 import torch
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import SamplerOutput
@@ -90,13 +88,3 @@ def with_a_renamed_step_argument():
 def with_a_renamed_scheduler_argument():
     stock = Scheduler.update_from_output
     Scheduler.update_from_output = lambda self, step, result: stock(self, step, result)
-
-
-def break_own_code(llm, path):
-    """From now on one of tokensan's own functions, "module:Class.method", raises."""
-
-    def broken(*args, **kwargs):
-        raise ZeroDivisionError
-
-    owner, _, name = path.rpartition(".")
-    setattr(pkgutil.resolve_name(owner), name, broken)

@@ -1,4 +1,4 @@
-"""Runs in a rig: takes one defence out of tokensan, so that a test can show what it is for."""
+"""Runs in a rig: takes a part of tokensan out or breaks it, so that a test sees what follows."""
 
 import json
 import os
@@ -15,3 +15,13 @@ def take_out():
         # A context variable is read with `get`.
         stand_in = mock.Mock(return_value=result, get=lambda result=result: result)
         mock.patch.object(holder, name, stand_in).start()
+
+
+def break_own_code(llm, path):
+    """From now on one of tokensan's own functions, "module:Class.method", raises."""
+
+    def broken(*args, **kwargs):
+        raise ZeroDivisionError
+
+    owner, _, name = path.rpartition(".")
+    setattr(pkgutil.resolve_name(owner), name, broken)

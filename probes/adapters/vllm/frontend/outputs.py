@@ -1,5 +1,6 @@
 """Tells a failed request's caller, where vLLM turns the engine's outputs into replies."""
 
+import math
 from typing import Any
 
 from tokensan.probes import STOP_REASON_PREFIX, Call, Ledger, Probe, blamed_parameters
@@ -45,6 +46,13 @@ def _tell_the_caller(state: Any, output: Any, reason: str) -> None:
         state.make_request_output = make_failed_output
 
 
+def keep_the_nan(call: Call) -> None:
+    """Give a failed output a NaN where vLLM gives no numbers or, worse, a score of 0."""
+    error, outputs = getattr(call.result, "error", None), call.result.outputs
+    if error is not None and error.message.startswith(STOP_REASON_PREFIX):
+        call.result.outputs = type(outputs)(math.nan if hasattr(outputs, "score") else [math.nan])
+
+
 def crashed(call: Call) -> None:
     """Record an error in the detokenizer or the logprobs, which ends the server too."""
     request_ids = [client_id(output.request_id) for output in call["engine_core_outputs"]]
@@ -61,4 +69,10 @@ PROBES = [
         failed=crashed,
     ),
     Probe("request queues", MODULE, "RequestOutputCollector.__init__", after=routes.note_call),
+    *(
+        Probe(
+            "pooling outputs", "vllm.outputs", f"{kind}RequestOutput.from_base", after=keep_the_nan
+        )
+        for kind in ("Embedding", "Classification", "Scoring")
+    ),
 ]
