@@ -6,6 +6,7 @@ and some join just as it frees its blocks. Each wave has a cache salt, so it com
 
 import itertools
 import json
+import math
 import random
 
 from tests.differential import promises
@@ -85,23 +86,26 @@ class Differential:
         if fault.stops:
             faulty["stop_token_ids"] = [self._alone(faulty)[0].tokens[fault.at]]
         if fault.kind:
-            planted = {"fault": fault.kind, "fault_value": fault.value, "fault_at": fault.at}
+            length = self._deployment.prompt_length
+            at = fault.at if fault.in_prompt is None else fault.in_prompt - length
+            planted = {"fault": fault.kind, "fault_value": fault.value, "fault_at": at}
             planted |= {"fault_once": fault.once}
             faulty["vllm_xargs"] = planted | ({"fault_rank": fault.rank} if fault.rank else {})
-        chunks = -(-self._deployment.prompt_length // 32)
+        chunks = math.ceil((self._deployment.prompt_length + 5) / 32)
         joins = range(2, 4) if "abort_at" in faulty else range(chunks + 2, chunks + 5)
         bodies = [
+            self._request("neighbour", other, salt, first_id=600, length=5),
             faulty,
             self._request("sharer", "plain", salt, **twin),
-            self._request("neighbour", other, salt, first_id=600, length=5),
             *(
                 self._request("joiner", "plain", salt, 700, 3, join_at=n, max_tokens=1)
                 for n in joins
             ),
         ]
-        served = self._serve(engine, bodies, fault.expected)
+        served = self._serve(engine, bodies, {faulty["request_id"]: fault.expected})
         later = [self._request("later", "plain", salt, **twin)]
-        later.append(self._request("later", "plain", salt, 700, 3, max_tokens=1))
+        for first_id, length in ((300, 18), (700, 3)):  # one shares only the first block
+            later.append(self._request("later", "plain", salt, first_id, length, max_tokens=1))
         return served + self._serve(engine, later)
 
     def _request(self, name, feature, salt, first_id=300, length=None, **fields):
@@ -112,11 +116,11 @@ class Differential:
             fields = {"temperature": 0, "max_tokens": 4, "logprobs": 0, **fields}
         return request(name, prompt, cache_salt=salt, **fields)
 
-    def _serve(self, engine, bodies, fault=None):
+    def _serve(self, engine, bodies, faults=None):
         served = []
         for body, samples in zip(bodies, _samples(engine, bodies), strict=True):
-            right = self._right(body, samples)
-            served.append(Served(body["request_id"], samples, right, None if served else fault))
+            name, right = body["request_id"], self._right(body, samples)
+            served.append(Served(name, samples, right, (faults or {}).get(name)))
         return served
 
     def _right(self, body, samples):
@@ -148,6 +152,7 @@ def _samples(engine, bodies):
 
 
 def _sample(reply):
-    logprobs = [row[token] for token, row in zip(reply.token_ids, reply.logprobs, strict=False)]
+    rows = zip(reply.token_ids, reply.logprobs, strict=False)
+    logprobs = [row.get(token, math.nan) for token, row in rows]
     numbers = [*reply.prompt_logprobs, *logprobs, *reply.embedding]
     return Sample(_ENDS[reply.finish_reason], reply.token_ids, numbers)

@@ -24,12 +24,13 @@ FEATURES = {
 
 @dataclass(frozen=True)
 class Fault:
-    """What plugin/cpu_rig/faults.py plants. A negative position lies in the prompt."""
+    """What plugin/cpu_rig/faults.py plants."""
 
     expected: Expected
     kind: str | None
     value: object = "nan"
-    at: int = 1
+    at: int = 1  # in the output
+    in_prompt: int | None = None  # among the prompt's text, in place of `at`
     once: bool = False
     rank: int | None = None
     fields: dict = field(default_factory=dict)  # of its request
@@ -49,18 +50,19 @@ _ANY = frozenset()
 _DRAFTS, _IMAGES, _RANKS = (frozenset({each}) for each in ("drafts", "images", "ranks"))
 FAULTS = {
     "bad sampled id": Fault(_fails("sampler_out_of_range"), "sampled", SMALL_VOCAB, at=2),
-    "bad prompt id": Fault(
-        _fails("caller_supplied"), "prompt", -5, at=-25, needs=_ANY, meets=("image",)
+    "bad prompt id": Fault(_fails("caller_supplied"), "prompt", -5, in_prompt=21, needs=_ANY),
+    "bad id beside an image": Fault(
+        _fails("caller_supplied"), "prompt", -5, in_prompt=0, needs=_IMAGES, meets=("image",)
     ),
     "masked row": Fault(_fails("all_masked_logits"), "logits", "-inf"),
     "one-off NaN in the prompt": Fault(
-        _HEALS, "hidden", at=-25, once=True, needs=_ANY, meets=("prompt logprobs",)
+        _HEALS, "hidden", in_prompt=21, once=True, needs=_ANY, meets=("prompt logprobs",)
     ),
     "one-off NaN in a decode step": Fault(_HEALS, "hidden", once=True, meets=("extreme", "top-k")),
     "one-off NaN in the last layer": Fault(
         Expected(("recovered", NO_INCIDENT), ("nan_logits",)),  # only prompt logprobs read it
         "last_hidden",
-        at=-25,
+        in_prompt=21,
         once=True,
         meets=("prompt logprobs",),
     ),
@@ -72,12 +74,20 @@ FAULTS = {
         # Its second try may take the prefix from a neighbour, in whose steps nothing is planted.
         Expected(("request_failed", "recovered"), ("nan_logits",)),
         "hidden",
-        at=-25,
+        in_prompt=21,
         needs=_ANY,
     ),
     "lasting NaN in a decode step": Fault(_fails("nan_logits"), "hidden"),
     "NaN in a prefill that is aborted": Fault(
-        _UNSEEN, "hidden", at=-40, fields={"abort_at": 1}, needs=_ANY, meets=("plain",)
+        _UNSEEN, "hidden", in_prompt=6, fields={"abort_at": 1}, needs=_ANY, meets=("plain",)
+    ),
+    "NaN in a block that a window frees": Fault(
+        Expected(("recovered", NO_INCIDENT), ("nan_logits",)),
+        "hidden",
+        in_prompt=15,  # its block's last slot, which the next holder leaves stale
+        once=True,
+        needs=frozenset({"window"}),
+        meets=("plain",),
     ),
     "NaN from a stop token": Fault(
         Expected(("recovered", NO_INCIDENT), ("nan_logits",)),  # a drafter may propose that token
@@ -124,7 +134,8 @@ DEPLOYMENTS = {
             "kv_transfer_config": {"enable_kv_checksum": True},
             **_OFFLOADING,
         },
-        {"tokens", "offloading"},
+        {"tokens", "offloading", "window"},
+        prompt_length=94,  # so that the window frees blocks before the prefill ends
     ),
     "sampled drafts": Deployment(
         lambda: {
@@ -172,6 +183,7 @@ DEPLOYMENTS = {
     ),
     "two stages": Deployment(lambda: {"pipeline_parallel_size": 2}, {"tokens"}),
     "synchronous, window": Deployment(
-        lambda: {"model": other_checkpoints.windowed(), "async_scheduling": False}, {"tokens"}
+        lambda: {"model": other_checkpoints.windowed(), "async_scheduling": False},
+        {"tokens"},
     ),
 }

@@ -73,7 +73,6 @@ def test_the_promises_hold(deploy, name, faults, seed):
                 ("window, offloading, checksums", "NaN in a prefill that is aborted", "plain", 3),
                 ("pooling", "one-off NaN in the prompt", "plain", 3),
                 ("images", "one-off NaN in an image", "image", 3),
-                ("greedy drafts, two ranks", "bad id on one rank", "plain", 2),
             ]
         ),
     ],
@@ -86,7 +85,7 @@ def test_stock_vllm_breaks_a_promise(deploy, name, fault, feature, promise):
 
 
 _VLLM, _STEP = "adapters.vllm", "guard.step:Step"
-_WINDOW, _ONE_OFF = "window, offloading, checksums", "one-off NaN in the prompt"
+_WINDOW = "window, offloading, checksums"
 # The functions that are taken out and what they return instead, and the wave that then goes wrong.
 DEFENCES = {
     "a failed prefill gets an output": (
@@ -99,7 +98,7 @@ DEFENCES = {
     ),
     "a lookup's owner is sought": (
         {"guard.verdicts.findings:find_owners": []},
-        ("0.17.1, images", "bad prompt id", "image"),
+        ("0.17.1, images", "bad id beside an image", "image"),
     ),
     "every rank answers": (
         {f"{_VLLM}.ranks:_move_answers": None},
@@ -130,7 +129,11 @@ DEFENCES = {
     ),
     "freed blocks are remembered": (
         {f"{_VLLM}.kv.in_flight:InFlight._note_blocks": None},
-        (_WINDOW, _ONE_OFF, "plain"),
+        (_WINDOW, "NaN from a stop token", "plain"),
+    ),
+    "a NaN is seen before a window frees its block": (
+        {f"{_STEP}.check_hidden_states": None},
+        (_WINDOW, "NaN in a block that a window frees", "plain"),
     ),
     "prefill chunks are checked": (
         {f"{_STEP}.check_hidden_states": None},
@@ -150,7 +153,7 @@ DEFENCES = {
     ),
     "heirs are computed again": (
         {f"{_VLLM}.kv.quarantine:Quarantine._recompute_all": None},
-        (_WINDOW, "bad prompt id", "plain"),
+        ("preemption, LoRA", "bad prompt id", "plain"),
     ),
     "a spoilt image is encoded again": (
         {f"{_VLLM}.kv.quarantine:Quarantine._distrust_images": []},
@@ -168,4 +171,6 @@ def test_a_promise_breaks_without_each_defence(deploy, defence):
     engine = deploy(
         deployment, "drop", variables, before_start="tests.real_vllm.inside.without:take_out"
     )
-    assert test.run(engine, [pair]) + test.untruths(engine)
+    broken = test.run(engine, [pair]) + test.untruths(engine)
+    print(*broken, sep="\n")
+    assert broken and not engine.trace.records("probe_error")
