@@ -93,4 +93,14 @@ def test_the_schedulers_of_an_external_launcher_fail_a_request_together(tmp_path
         assert failed["token_ids"] != alone(V2_36, faulty)
     if policy:
         outcomes = [each["outcome"] for each in Trace(RIG, tmp_path / "trace").incidents()]
-        assert outcomes == ["request_failed"]
+        assert outcomes == ["request_failed"] * 2  # each rank has its own copy of the request
+
+
+def test_under_an_unknown_executor_a_verdict_comes_through_the_socket(start, alone):
+    unknown = {"TAKEN_OUT": json.dumps({"adapters.vllm.ranks:route_of": "socket"})}
+    take_out = "tests.real_vllm.inside.without:take_out"
+    engine = start(V2_36, "drop", unknown, tensor_parallel_size=2, before_start=take_out)
+    failed, unharmed = engine.run(on_rank_one(), clean := bystander(max_tokens=3))
+    checks.assert_failed_by_guard(failed)
+    assert unharmed.token_ids == alone(V2_36, clean)
+    assert any("does not know this executor" in line for line in checks.unguarded(engine.trace))
