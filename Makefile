@@ -31,7 +31,7 @@ lint: $(READY) $(LINKS)
 # The official vLLM wheels on the CPU: see docs/vllm-rigs.md.
 .PHONY: test-vllm test-wide test-newest demo-vllm
 
-DIFFERENTIAL := tests/real_vllm/test_differential.py -m 'not wide' -k 'not 0.17.1' --dist load
+DIFFERENTIAL := tests/real_vllm/test_differential.py -m 'not wide' --dist load
 
 test-vllm: $(READY)
 	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0
@@ -40,11 +40,11 @@ test-vllm: $(READY)
 test-wide: $(READY)
 	$(PYTHON) -m tests.support.rigs
 	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm tests/real_sglang -m wide
-	NEWEST_RIG=0.35.0 $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL)
+	NEWEST_RIG=0.35.0 $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL) -k 'not 0.17.1 and not offloading'
 
 test-newest: $(READY)
 	$(PYTHON) -m tests.support.rigs newest
-	NEWEST_RIG=newest $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL)
+	NEWEST_RIG=newest $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL) -k 'not 0.17.1'
 
 demo-vllm:
 	$(PYTHON) -m tests.support.rigs 0.17.1

@@ -64,14 +64,17 @@ class Stopwatch:
             return call.result
 
         inner.__wrapped__ = original  # type: ignore[attr-defined]
-        probed = self._wrap(probe, patch, inner)
+        outer = self.timed(probe.path, self._wrap(probe, patch, inner))
+        outer.__wrapped__ = original  # type: ignore[attr-defined]
+        return outer
 
+    def timed(self, path: str, probed: Function) -> Function:
         def outer(*args: Any, **kwargs: Any) -> Any:
             def run() -> Any:
                 self._stack.append(call)
                 start = time.perf_counter_ns()
                 result = probed(*args, **kwargs)
-                self._spent[probe.path] += time.perf_counter_ns() - start
+                self._spent[path] += time.perf_counter_ns() - start
                 self._stack.pop()
                 return result
 
@@ -80,7 +83,6 @@ class Stopwatch:
                 self._stack[-1].inner.append(call)
             return run()
 
-        outer.__wrapped__ = original  # type: ignore[attr-defined]
         return outer
 
     def record(self, step: Callable[[], object]) -> tuple[ProbedCall, Times]:
@@ -161,6 +163,7 @@ def rows(columns: list[list[Times]]) -> Iterator[list[str]]:
 
 def run_in_rig() -> None:
     from tokensan.kernels.guard import programs
+    from tokensan.probes.adapters.vllm.runners.handover import Handover
     from tokensan.probes.attaching import patching
     from tokensan.tracer.write import switch
 
@@ -168,6 +171,8 @@ def run_in_rig() -> None:
     printed = os.dup(1)
     os.dup2(2, 1)  # vLLM logs to standard output
     patching._wrap = stopwatch = Stopwatch(patching._wrap)  # before vLLM's plugin loader attaches
+    # This one hooks each step's output, and no class.
+    Handover.deliver = stopwatch.timed("get_output", Handover.deliver)
     import vllm
 
     sizes = {"max_num_seqs": max(BATCHES), "max_model_len": MAX_MODEL_LEN}
