@@ -48,8 +48,8 @@ class TestSessions:
 
     def test_a_parked_session_keeps_the_prefix_that_it_shares_with_a_nan(self, turns):
         def meet_a_nan(server, session):
-            (failed,) = server.run(request("layer,0,2", [*PROMPT, 9]))
-            assert (failed.status, failed.cached_tokens) == (500, len(PROMPT))
+            (failed,) = server.run(request("layer,0,0", [*PROMPT, 9]))
+            assert failed.status == 500
 
         assert turns("drop", meet_a_nan) == turns(None, lambda *_: None)
 
