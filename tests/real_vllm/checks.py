@@ -1,5 +1,6 @@
 """What the scenarios ask of a stock engine and of a guarded one."""
 
+from tests.real_vllm import checkpoints
 from tests.real_vllm.engines import EngineDied
 from tests.real_vllm.traffic import bystander
 
@@ -24,7 +25,10 @@ def _is_wrong(engine, faulty, sample):
     if "allowed_token_ids" in faulty:
         return not {*sample.token_ids} <= {*faulty["allowed_token_ids"]}
     if "structured_outputs" in faulty:
-        return sample.text not in faulty["structured_outputs"]["choice"]
+        # vLLM's text leaves out special tokens, which the grammar allows only as the end.
+        before_the_end = sample.token_ids[: -1 if sample.finish_reason == "stop" else None]
+        text = checkpoints.tokenizer().decode(before_the_end, skip_special_tokens=False)
+        return text not in faulty["structured_outputs"]["choice"]
     twin = {key: value for key, value in faulty.items() if key != "vllm_xargs"}
     (clean,) = engine.run(twin | {"request_id": "twin", "cache_salt": "twin"})
     return sample.token_ids != clean.token_ids
