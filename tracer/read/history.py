@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.schema import seconds
-from tokensan.tracer.records import ONLY_A_NOTICE, Cause, Event, Record, Severity
+from tokensan.tracer.records import Cause, Event, Record, Severity
+from tokensan.tracer.write.flood import incidents_counted
 
 _REMEMBERED = 1000  # of each kind of detail; counts stay exact
 _WHAT_PROBES_SAY = ("adapter", "model", "mode", "policy", "attached", "missing", "unguarded")
@@ -125,7 +126,7 @@ class History:
         if site == Event.PROBE_ERROR:
             self.probe_errors[None, None] += count
         elif site == Event.OUTCOME:
-            self.repeated_requests += count * (record.get("outcome") not in ONLY_A_NOTICE)
+            self.repeated_requests += incidents_counted(record)
         elif record.get("site_severity") == Severity.NOTICE:
             self.repeated_notices += count
         else:

@@ -52,10 +52,8 @@ class Guard:
         drafts_blocks = algorithm.is_dflash_family() or algorithm.is_dspark() or algorithm.is_dfly()
         self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
         self.has_draft_model = self.drafts_a_tree and not algorithm.is_ngram()
-        found, modes = (
-            ADAPTER.coverage(),
-            _observed_modes(port, drafts_blocks, self.has_draft_model),
-        )
+        found = ADAPTER.coverage()
+        modes = _observed_modes(port, drafts_blocks, self.has_draft_model)
         is_copy = port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0
         is_first = not is_copy and port.parallel.pp_rank == 0
         self.proposes_policy = is_first and "policy switch" in found.attached

@@ -73,8 +73,8 @@ def of_all_peers(answers: list[Answer], scheduler: Any) -> list[Answer]:
 
     Each rank gives a request another random id, but all hold their requests in the same order.
     """
-    own = list(scheduler.requests)
-    shared = with_peers([(answer, own) for answer in answers])
+    own = scheduler.requests
+    shared = with_peers([(answer, list(own)) for answer in answers])
     return [_renamed(answer, dict(zip(ids, own, strict=False))) for answer, ids in shared]
 
 

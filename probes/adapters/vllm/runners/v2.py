@@ -135,9 +135,8 @@ def sampled_shard(call: Call, worker: Worker, step: Step) -> None:
 @in_step
 def sampled_ids(call: Call, worker: Worker, step: Step) -> None:
     """Check sampled ids before the host copy, the penalties, the broadcast and the drafter."""
-    output, counts, rejected = call.result
     worker.awaits_sampled = False
-    _check_sampled(SAMPLED, (output, counts, rejected), call["input_batch"], worker, step)
+    _check_sampled(SAMPLED, call.result, call["input_batch"], worker, step)
     hidden_states(call)
 
 
