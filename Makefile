@@ -26,7 +26,7 @@ lint: $(READY) $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=$(LINKS) $(BIN)/mypy -p tokensan
-	$(BIN)/python scripts/check_imports.py
+	PYTHONPATH=$(LINKS) $(BIN)/lint-imports --no-cache --no-logo
 
 # The official vLLM wheels on the CPU: see docs/vllm-rigs.md.
 .PHONY: test-vllm test-wide test-newest demo-vllm

@@ -25,7 +25,7 @@ from benchmarks.timing import hardware, print_table, spread
 from tests.real_vllm.rig import DEVICE_PATH, Rig, engine_options
 
 BATCHES = (1, 256)
-SETTLING_STEPS = 12  # the prefill, and the audit of the first decode steps
+SETTLING_STEPS = 12  # the prefill, and the first decode steps, which are watched
 TIMED_STEPS = 12
 REPEATS = 500
 MAX_MODEL_LEN = 64

@@ -17,8 +17,8 @@ from benchmarks.timing import hardware, interleave, microseconds, paired, print_
 from tokensan.kernels.guard.interface import Rows
 from tokensan.probes import Session, Stamp
 from tokensan.probes.guard.sites import Site
-from tokensan.probes.guard.step import Step
-from tokensan.probes.pytorch import embedding
+from tokensan.probes.guard.workers.step import Step
+from tokensan.probes.pytorch.embeddings import embedding
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 

@@ -111,3 +111,7 @@ def test_another_python_version_is_guarded_or_told_why_not(interpreter, tmp_path
     result = finish(wrapped(program), tmp_path, PYTHONPATH=tmp_path, PYTHONDONTWRITEBYTECODE=1)
     assert (result.returncode, result.stdout) == (0, "ran\n")
     assert expected in result.stderr and "sitecustomize" not in result.stderr
+
+
+def test_the_checkout_does_not_shadow_hugging_faces_kernels_package():
+    assert not (Path(__file__).parents[1] / "kernels/__init__.py").exists()

@@ -85,7 +85,7 @@ class Event(Name):
     REQUEST = "faulty_request"
     NAN_ORIGIN = "nan_origin"  # nan_origin, first_layer: of the pipeline stage that looked
     RETRY = "request_retried"  # it is being computed again, after a NaN
-    OUTCOME = "request_outcome"  # outcome; written when the request ends or has recovered
+    OUTCOME = "request_outcome"  # outcome; written once, when the request ends
 
     RUN_START = "run_start"  # versions, program
     # adapter, mode ("guard" or "observe"), attached (names), missing (name to reason),

@@ -15,8 +15,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokensan.probes.activation import third_party_adapters
 from tokensan.probes.attaching import patching
+from tokensan.probes.attaching.activation import third_party_adapters
 from tokensan.probes.attaching.patching import Probe
 from tokensan.probes.attaching.targets import TARGETS
 from tokensan.tracer.settings import Settings, settings

@@ -76,7 +76,7 @@ def run_hidden_sitecustomize():
 
 def activate():
     try:
-        from tokensan.probes import activation
+        from tokensan.probes.attaching import activation
 
         activation.activate()
     except Exception as error:

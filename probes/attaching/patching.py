@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from tokensan.probes.errors import contained, stop_engine
+from tokensan.probes.attaching.own_errors import contained, stop_engine
 from tokensan.tracer.records import Event
 from tokensan.tracer.settings import settings
 from tokensan.tracer.write.writer import emit

@@ -1,1 +1,1 @@
-"""Turns what the kernels find in a step into verdicts, records and failed requests."""
+"""Contains a fault: finds it, repairs it and ends its request. It knows nothing of causes."""

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from tokensan.probes.errors import DeliberateStop
+from tokensan.probes.attaching.own_errors import DeliberateStop
 from tokensan.tracer.records import Action, Cause, Event, Severity
 from tokensan.tracer.write.processors import stack_lines
 from tokensan.tracer.write.writer import emit

@@ -1,1 +1,1 @@
-"""The probes that need no engine: `torch.embedding`, embedding layers and `check_ids`."""
+"""Guards and explains PyTorch programs, with or without an engine."""

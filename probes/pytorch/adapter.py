@@ -3,11 +3,12 @@
 import contextlib
 from types import ModuleType
 
-from tokensan.probes.adapter import Adapter
 from tokensan.probes.attaching.patching import Coverage, announce
-from tokensan.probes.programs import early_checks, samples, uncaught
-from tokensan.probes.pytorch import embedding, lookups
-from tokensan.probes.pytorch.compile_cache import graphs_guarded
+from tokensan.probes.pytorch.context import samples
+from tokensan.probes.pytorch.embeddings import embedding, lookups
+from tokensan.probes.pytorch.embeddings.compile_cache import graphs_guarded
+from tokensan.probes.pytorch.errors import early_checks, uncaught
+from tokensan.probes.sessions.adapter import Adapter
 from tokensan.tracer.settings import settings
 
 

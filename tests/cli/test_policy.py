@@ -16,7 +16,7 @@ from tokensan.tracer.write import switch
 # A server that takes one step for each line it is sent.
 SERVER = python("""
     import sys
-    from tokensan.probes.activation import activate_as_plugin
+    from tokensan.probes.attaching.activation import activate_as_plugin
     from tokensan.tracer.write.switch import current_policy
     activate_as_plugin()
     for line in sys.stdin:

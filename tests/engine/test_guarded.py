@@ -16,7 +16,7 @@ from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.probes import inject
 from tokensan.probes.adapters import builtin
-from tokensan.probes.errors import InvalidTokenError
+from tokensan.probes.guard.errors import InvalidTokenError
 
 SHORT = BYSTANDER | {"max_tokens": 12}
 RECOVERED = "sample_recovered_tokens_return"

@@ -10,8 +10,8 @@ from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engin
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.exporters.spans import SpanBuilder
-from tokensan.probes.errors import InvalidTokenError
-from tokensan.probes.guard import ledger
+from tokensan.probes.guard.errors import InvalidTokenError
+from tokensan.probes.guard.scheduling import nans
 from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.report.text_report import render_incident
 
@@ -111,11 +111,11 @@ def test_a_server_that_is_broken_for_everyone_is_diagnosed_once(
     engine = new_engine(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"))
     replays, watched = [], engine.model.watched
     monkeypatch.setattr(engine.model, "watched", lambda see: replays.append(1) or watched(see))
-    monkeypatch.setattr(ledger, "EXAMINATIONS_PER_SECOND", 0)
+    monkeypatch.setattr(nans, "EXAMINATIONS_PER_SECOND", 0)
     with guarded(tmp_path, "drop", TOKENSAN_RECOVER=recover) as guard:
         generate(guard(engine), *({**SHORT, "prompt": [n + 5] * 3} for n in range(50)))
     explained = [each for each in incidents(tmp_path) if each.birth]
-    assert (len(replays), len(explained)) == (1, ledger.EXAMINATION_BURST + alone)
+    assert (len(replays), len(explained)) == (1, nans.EXAMINATION_BURST + alone)
     assert "not the requests' fault" in render_incident(explained[-1])
 
 

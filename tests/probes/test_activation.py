@@ -6,12 +6,12 @@ from importlib.metadata import entry_points
 import pytest
 
 from tests.support.wrapped import finish, install_adapter, python, stored, wrapped
-from tokensan.probes.activation import activate_as_plugin
+from tokensan.probes.attaching.activation import activate_as_plugin
 
-ACTIVATE = "from tokensan.probes.activation import activate; activate(); activate()"
-PLUGIN = "from tokensan.probes.activation import activate_as_plugin; activate_as_plugin()"
+ACTIVATE = "from tokensan.probes.attaching.activation import activate; activate(); activate()"
+PLUGIN = "from tokensan.probes.attaching.activation import activate_as_plugin; activate_as_plugin()"
 ADAPTER = "def attach(module): print('attached', module.LAST)"
-STARTS_WITH = ("activation", "attaching", "attaching.import_watch", "attaching.targets")
+STARTS_WITH = ("attaching.activation", "attaching", "attaching.import_watch", "attaching.targets")
 
 
 @pytest.fixture

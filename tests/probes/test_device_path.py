@@ -14,9 +14,8 @@ from tokensan.kernels.guard import programs
 from tokensan.kernels.guard.interface import Rows
 from tokensan.kernels.guard.triton_kernels import TritonKernels
 from tokensan.probes import Stage
-from tokensan.probes.errors import EngineStopped
-from tokensan.probes.guard import device
-from tokensan.probes.guard.ranks import relay
+from tokensan.probes.attaching.own_errors import EngineStopped
+from tokensan.probes.guard.workers import device, relay
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 
@@ -151,8 +150,8 @@ def test_the_audit_reports_once_the_sites_that_decode_steps_pass_by(bare, embeds
             step.check_lookup(TOKENS, ids, V)
         bare.collect(step)
     reported = [name for each in bare.records(Event.PROBES) for name in each["missing"]]
-    assert (reported, bare.guard.audit.is_open) == (missing, False)
-    assert bare.guard.audit.proven == {Stage.INPUTS, Stage.EMBEDDING} - set(missing)
+    assert (reported, bare.guard.stages.is_open) == (missing, False)
+    assert bare.guard.stages.proven == {Stage.INPUTS, Stage.EMBEDDING} - set(missing)
 
 
 def test_the_relay_waits_on_its_own_gpu(monkeypatch):

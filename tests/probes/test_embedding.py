@@ -10,17 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support.forked import forked
-from tokensan.probes import (
-    Batch,
-    Event,
-    Index,
-    InvalidTokenError,
-    Policy,
-    Rows,
-    Site,
-    index_of,
-    the_guard,
-)
+from tokensan.probes import Event, Index, InvalidTokenError, Policy, Rows, Session, Site, Stamp
+from tokensan.probes.pytorch.embeddings.tables import index_of
 
 V, POSITIONS = 10, 6
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -230,20 +221,17 @@ def test_each_thread_gets_its_own_error():
 
 
 def in_a_step(compile_first, elsewhere):
-    model, guard, cpu = Model(), the_guard(), torch.device("cpu")
-    guard.adapt(cpu, max_requests=4, vocab_size=V, find_request=lambda request_id: None)
+    model, guard = Model(), Session("cpu", max_requests=4, vocab_size=V)
     model = compiled(model, "aot_eager") if compile_first else model
-    step = guard.begin(1, Policy.CLAMP, cpu)
-    step.batch = Batch(["short", "long"])
-    ids = torch.ones(POSITIONS + 1, dtype=torch.int64)
-    rows = Rows(ends=torch.tensor([2, len(ids)]))
-    step.check_inputs(Site(Event.MODEL_INPUTS, "inputs"), ids, V, rows)
-    if elsewhere:
-        with ThreadPoolExecutor(1) as pool, pytest.raises(IndexError):
-            pool.submit(model, ids).result()
-    else:
-        model(ids)
-    guard.leave()
+    with guard.step(["short", "long"], stamp=Stamp(1, Policy.CLAMP)) as step:
+        ids = torch.ones(POSITIONS + 1, dtype=torch.int64)
+        rows = Rows(ends=torch.tensor([2, len(ids)]))
+        step.check_inputs(Site(Event.MODEL_INPUTS, "inputs"), ids, V, rows)
+        if elsewhere:
+            with ThreadPoolExecutor(1) as pool, pytest.raises(IndexError):
+                pool.submit(model, ids).result()
+        else:
+            model(ids)
     return [(verdict.request_id, verdict.action) for verdict in guard.collect(step)]
 
 
@@ -262,7 +250,7 @@ def test_another_threads_lookup_is_not_blamed_on_the_step():
 
 
 def with_a_broken_probe():
-    from tokensan.probes.pytorch import tables
+    from tokensan.probes.pytorch.embeddings import tables
 
     tables.table_of = None
     return embed([V])

@@ -23,7 +23,8 @@ from tests.support.bare_guard import (
 from tests.support.host_reads import HostReads
 from tokensan.kernels.guard import programs
 from tokensan.kernels.guard.interface import Rows, Sampled
-from tokensan.probes.guard.verdicts import reporter
+from tokensan.probes.diagnosis import reporter
+from tokensan.probes.guard.workers import judge
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 from tokensan.tracer.write import flood
@@ -41,7 +42,7 @@ late = pytest.mark.parametrize("bare", ["triton"], indirect=True)
 
 
 def fates(verdicts):
-    return [(each.request_id, each.action, each.cause) for each in verdicts]
+    return [(each.request_id, each.action, each.label.cause) for each in verdicts]
 
 
 def clean_step(bare, tensors):
@@ -243,7 +244,8 @@ def test_memory_is_flat_over_clean_steps_and_faults(tmp_path, monkeypatch):
     monkeypatch.setattr(reporter, "_REMEMBERED_REQUESTS", 50)
     monkeypatch.setattr(flood, "_REMEMBERED_INCIDENTS", 50)
 
-    monkeypatch.setattr(reporter, "_id_uses", LRUCache(50))
+    monkeypatch.setattr(judge, "_REMEMBERED_REQUESTS", 50)
+    monkeypatch.setattr(judge, "_id_uses", LRUCache(50))
 
     def work(count):
         for _ in range(count):

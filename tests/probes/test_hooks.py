@@ -94,7 +94,7 @@ def test_minus_one_is_no_leaked_placeholder_where_there_is_no_engine(tmp_path, r
 
 
 def test_an_error_of_its_own_skips_the_check_but_stops_a_strict_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokensan.probes.pytorch.hooks.caller", lambda stack: 1 / 0)
+    monkeypatch.setattr("tokensan.probes.pytorch.checks.own_sites.caller", lambda stack: 1 / 0)
     with configured(tmp_path):
         assert check([V]).ids.tolist() == [V]
     with configured(tmp_path, strict=1), pytest.raises(RuntimeError, match="at my_site failed"):

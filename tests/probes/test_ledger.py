@@ -10,8 +10,10 @@ from tests.support.bare_guard import DRAFTS, INPUTS, BareGuard, V, configured
 from tests.support.traces import assemble
 from tokensan.kernels.guard.interface import Rows
 from tokensan.probes import Request, blamed_parameters
-from tokensan.probes.errors import EngineStopped, InvalidTokenError
-from tokensan.probes.guard.ledger import Ledger
+from tokensan.probes.attaching.own_errors import EngineStopped
+from tokensan.probes.diagnosis.reporter import Reporter
+from tokensan.probes.guard.errors import InvalidTokenError
+from tokensan.probes.guard.scheduling.ledger import Ledger
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Event
 
@@ -144,6 +146,30 @@ def test_the_breaker_trips_on_nan_across_prompts_and_on_nothing_else(bare, calle
     with pytest.raises(EngineStopped, match="3 different prompts had NaN logits"):
         callers.step(peak=math.inf, g=[1])
     assert [each["reason"] for each in bare.records(Event.ENGINE_STOPPED)] == ["breaker"]
+
+
+def test_the_breaker_trips_for_an_adapter_that_cannot_look_requests_up(bare, callers):
+    bare.find = lambda name: None
+    with pytest.raises(EngineStopped):
+        callers.step(peak=math.nan, a=[1], b=[1], c=[1])
+
+
+def test_a_request_that_is_healed_and_then_fails_has_one_outcome(bare):
+    requests = Requests(bare, a=9)
+    requests.retry = lambda name: bare.steps
+    requests.delivered = lambda name: int(bare.steps == 2)
+    for peak in (math.nan, 0.0, 0.0, math.nan):
+        requests.step(peak=peak, a=[1])
+    assert len(bare.records(Event.RETRY)) == 1
+    assert requests.outcomes() == [("a", "request_failed")]
+
+
+def test_a_nan_is_contained_in_full_though_its_diagnosis_raises(bare, monkeypatch):
+    monkeypatch.setattr(Reporter, "explain", lambda *arguments: 1 / 0)
+    requests, scrubbed = Requests(bare, a=5), set()
+    requests.scrub = scrubbed.add
+    requests.step(peak=math.nan, a=[1])
+    assert set(requests.failed) == requests.evicted == scrubbed == {"a"}
 
 
 @pytest.mark.parametrize(

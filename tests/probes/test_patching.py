@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.bare_guard import configured
 from tests.support.wrapped import stored
-from tokensan.probes import Probe, attach, coverage, detach
+from tokensan.probes import Probe
+from tokensan.probes.attaching.patching import attach, coverage, detach
 
 SOURCE = """
     def function(x): return x

@@ -24,8 +24,8 @@ from tokensan.probes import (
     contained,
     remove_listener,
 )
-from tokensan.probes.errors import AdapterError, EngineStopped
-from tokensan.probes.guard.verdicts import reporter
+from tokensan.probes.attaching.own_errors import AdapterError, EngineStopped
+from tokensan.probes.diagnosis import reporter
 from tokensan.tracer.write import processors, trace_file
 
 
@@ -73,7 +73,7 @@ def test_a_sites_name_changes_nothing_but_its_name(folder, event, row):
         step, ids = bare.begin(["a"], drafts={"a": [0]}), bare.tensor([row])
         CHECKS[event](step, Site(name, "function"), ids)
         (verdict,) = bare.collect(step)
-        return verdict._replace(site="", origin="", id_reuse=0), ids.tolist()
+        return verdict._replace(site="", label=verdict.label.cause, id_reuse=0), ids.tolist()
 
     assert verdict_at("my_own_name") == verdict_at(event) == verdict_at(Event.RECOVERED)
 

@@ -13,7 +13,7 @@ def replay_with_a_bad_id():
     """Return the rows that a replay hands its caller, or the error that it meets instead."""
     from triton.runtime.interpreter import GridExecutor
 
-    from tokensan.probes.pytorch import lookups
+    from tokensan.probes.pytorch.embeddings import lookups
 
     launches, launch = [], GridExecutor.__call__
     table = nn.Embedding.from_pretrained(torch.arange(V, dtype=torch.float)[:, None])

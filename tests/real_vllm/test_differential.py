@@ -84,7 +84,7 @@ def test_stock_vllm_breaks_a_promise(deploy, name, fault, feature, promise):
     assert promise in {each.promise for each in broken}, broken
 
 
-_VLLM, _STEP = "adapters.vllm", "guard.step:Step"
+_VLLM, _STEP = "adapters.vllm", "guard.workers.step:Step"
 _WINDOW = "window, offloading, checksums"
 # The functions that are taken out and what they return instead, and the wave that then goes wrong.
 DEFENCES = {
@@ -97,7 +97,7 @@ DEFENCES = {
         ("preemption, LoRA", "one-off NaN logit", "plain"),
     ),
     "a lookup's owner is sought": (
-        {"guard.verdicts.findings:find_owners": []},
+        {"guard.workers.findings:find_owners": []},
         ("0.17.1, images", "bad id beside an image", "image"),
     ),
     "every rank answers": (

@@ -117,7 +117,7 @@ def test_the_start_up_line_names_a_version_that_is_not_tested(start):
 
 
 class TestErrorInAProbe:
-    IN_THE_WORKER = "tokensan.probes.guard.step:Step.check_inputs"
+    IN_THE_WORKER = "tokensan.probes.guard.workers.step:Step.check_inputs"
 
     @pytest.mark.parametrize(
         "function",

@@ -13,7 +13,7 @@ from tokensan.engine.core import Engine
 from tokensan.engine.model.tiny import write_tiny_model
 from tokensan.engine.sampling.params import SamplingParams
 from tokensan.engine.scheduling.request import Origin
-from tokensan.probes.guard import session
+from tokensan.probes.sessions import session
 from tokensan.tracer.settings import settings
 
 __all__ = ["BYSTANDER", "DEFECTS", "TRIGGER", "VOCAB_SIZE", "write_tiny_model"]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.wrapped import TIMEOUT, stored
-from tokensan.probes.activation import activate
+from tokensan.probes.attaching.activation import activate
 from tokensan.tracer.records import is_hop
 from tokensan.tracer.settings import settings
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tokensan.tracer.causes import extreme_parameters
+from tokensan.tracer.parameters import extreme_parameters
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.report.facts import Diagnosis, Facts

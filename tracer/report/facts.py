@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from tokensan.tracer import codec
-from tokensan.tracer.causes import masks_at
+from tokensan.tracer.parameters import masks_at
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import OF_LOGITS, Cause, Event, Record
 from tokensan.tracer.text import printable

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from tokensan.tracer.causes import extreme_parameters
+from tokensan.tracer.parameters import extreme_parameters
 from tokensan.tracer.read.history import History
 from tokensan.tracer.read.incidents import Incident, Trace
 from tokensan.tracer.records import Cause

@@ -1,9 +1,7 @@
 """The text report: what happened, where the id was born, each hop, what was done, what to try."""
 
 import textwrap
-from collections.abc import Iterable
 
-from tokensan.tracer.read.history import History
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Event, Outcome
 from tokensan.tracer.report import narrative
@@ -18,17 +16,6 @@ _WIDTH = 100
 _LABEL_WIDTH = 9
 _LISTED_REQUESTS = 8
 _BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
-
-
-def render_text(
-    incidents: Iterable[Incident],
-    history: History | None = None,
-    *,
-    limit: int = 10,
-    color: bool = False,
-) -> str:
-    """Show up to `limit` incidents in full; of more, one of each kind and a table of counts."""
-    return render_overview(Overview(incidents, history, limit=limit), color=color)
 
 
 def render_overview(overview: Overview, *, color: bool = False) -> str:

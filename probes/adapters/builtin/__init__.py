@@ -12,9 +12,7 @@ from tokensan.probes import (
     PLACEHOLDER,
     Adapter,
     Batch,
-    Coverage,
     Event,
-    Examiner,
     Ledger,
     Request,
     Rows,
@@ -27,6 +25,8 @@ from tokensan.probes import (
     current_policy,
 )
 from tokensan.probes.adapters.builtin.evidence import RequestCache
+from tokensan.probes.attaching.patching import Coverage
+from tokensan.probes.diagnosis.nan.examiner import Examiner
 
 OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "Runner._update_async_output_token_ids")
 DRAFT_IDS = Site(Event.ASYNC_DRAFTS, "Runner._update_async_spec_token_ids", drafter=True)
@@ -172,7 +172,7 @@ class Listener:
 
     def before_delivery(self, scheduler: Any) -> None:
         verdicts, self._verdicts = self._verdicts, []
-        self._at_fault = {each.request_id for each in verdicts if each.blames}
+        self._at_fault = {each.request_id for each in verdicts if each.label.blames}
         self._ledger.before_delivery(verdicts, self._scheduler)
 
     def after_delivery(self, scheduler: Any) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensan.probes import Attend, Evidence, Trail, layer_of
+from tokensan.probes.diagnosis.nan.examiner import Attend, Evidence
+from tokensan.probes.diagnosis.nan.trail import Trail, layer_of
 
 
 class RequestCache(Evidence):

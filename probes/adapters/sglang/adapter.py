@@ -21,11 +21,8 @@ from tokensan.probes import (
     Stage,
     Stamp,
     Step,
-    announce,
-    attach,
     contained,
     current_policy,
-    name_layers,
 )
 from tokensan.probes.adapters.sglang import checks, kv, offline, results
 from tokensan.probes.adapters.sglang.kv import srt
@@ -35,6 +32,8 @@ from tokensan.probes.adapters.sglang.requests import (
     misfit_of_embeds,
 )
 from tokensan.probes.adapters.sglang.scheduler import Launch, Port
+from tokensan.probes.attaching.patching import announce, attach
+from tokensan.probes.pytorch.embeddings.layers import name_layers
 
 _check_results = contained("a step's results", results.check)
 _PROMPT = Site(Event.PROMPT, "Scheduler._add_request_to_queue")
@@ -151,7 +150,7 @@ class Guard:
 
     def _new_step(self, batch: Any, is_decode: bool) -> Step:
         rids, stamp = [req.rid for req in batch.reqs], self._next_stamp()
-        # An idle rank's steps, under data-parallel attention, show the audit nothing.
+        # An idle rank's steps, under data-parallel attention, show nothing of the probes.
         step = self.session.step(rids, stamp=stamp, is_decode=is_decode if rids else None)
         step.memo = Launch(
             dict(zip(rids, batch.reqs, strict=True)), self.vocab_size, self.drafts_a_tree

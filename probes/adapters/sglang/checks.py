@@ -8,21 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tokensan.probes import (
-    Batch,
-    Call,
-    Event,
-    Probe,
-    Role,
-    Rows,
-    Sampled,
-    Site,
-    Step,
-    current_step,
-    guard_layer,
-)
+from tokensan.probes import Batch, Call, Event, Probe, Role, Rows, Sampled, Site, Step, current_step
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.scheduler import Launch
+from tokensan.probes.pytorch.embeddings.layers import guard_layer
 
 _INPUTS = Site(Event.MODEL_INPUTS, "ModelRunner.forward")
 _ROTATION = Site(Event.ROTATION, "ModelRunner.forward", drafter=True)

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tokensan.probes import Attend, Evidence, Trail, layer_of
 from tokensan.probes.adapters.sglang.requests import has_plain_prompt
+from tokensan.probes.diagnosis.nan.examiner import Attend, Evidence
+from tokensan.probes.diagnosis.nan.trail import Trail, layer_of
 
 T = TypeVar("T")
 

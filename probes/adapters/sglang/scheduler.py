@@ -10,10 +10,11 @@ import torch
 from cachetools import FIFOCache
 from torch import Tensor
 
-from tokensan.probes import Examiner, Request, Scheduler, Step, Verdict, blamed_parameters
+from tokensan.probes import Request, Scheduler, Step, Verdict, blamed_parameters
 from tokensan.probes.adapters.sglang import kv
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.requests import describe
+from tokensan.probes.diagnosis.nan.examiner import Examiner
 
 
 @dataclass

@@ -15,18 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokensan.probes import (
-    Adapter,
-    Call,
-    Policy,
-    Probe,
-    announce,
-    check_logits,
-    contained,
-    current_policy,
-    remember_generated,
-)
+from tokensan.probes import Adapter, Call, Policy, Probe, check_logits, contained, current_policy
 from tokensan.probes.adapters.transformers.origin import nan_origin
+from tokensan.probes.attaching.patching import announce
+from tokensan.probes.pytorch.context.vocabularies import remember_generated
 
 _GENERATION = "transformers.generation.utils"
 _GREEDY_OR_SAMPLED, _BEAMS, _ASSISTED = _LOOPS = ("_sample", "_beam_search", "_assisted_decoding")

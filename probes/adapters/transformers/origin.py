@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokensan.probes import Policy, current_policy, find_nan_origin, layer_of
+from tokensan.probes import Policy, current_policy, find_nan_origin
+from tokensan.probes.diagnosis.nan.trail import layer_of
 
 _LIBRARIES = (
     *("abc", "builtins", "typing"),

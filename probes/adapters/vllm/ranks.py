@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from tokensan.probes import Call, Probe, Verdict, contained, coverage
+from tokensan.probes import Call, Probe, Verdict, contained
 from tokensan.probes.adapters.vllm import messages
 from tokensan.probes.adapters.vllm.messages import Answer
+from tokensan.probes.attaching.patching import coverage
 
 T = TypeVar("T")
 _GROUPS = "vllm.distributed.parallel_state"

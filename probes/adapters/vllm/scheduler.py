@@ -5,23 +5,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tokensan.probes import (
-    Call,
-    Coverage,
-    Ledger,
-    Probe,
-    Stamp,
-    Verdict,
-    announce,
-    contained,
-    coverage,
-)
+from tokensan.probes import Call, Ledger, Probe, Stamp, Verdict, contained
 from tokensan.probes.adapters.vllm import failing, messages, ranks
 from tokensan.probes.adapters.vllm.delivery import Delivery
 from tokensan.probes.adapters.vllm.kv import in_flight, orders
 from tokensan.probes.adapters.vllm.kv.quarantine import Quarantine
 from tokensan.probes.adapters.vllm.ranks import Route
 from tokensan.probes.adapters.vllm.requests import client_id
+from tokensan.probes.attaching.patching import Coverage, announce, coverage
 
 MODULE = "vllm.v1.core.sched.scheduler"
 _NAME = "vLLM's scheduler"

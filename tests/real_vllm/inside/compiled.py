@@ -39,8 +39,8 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
     envs.disable_envs_cache()
     if not kept_apart:
         importlib.import_module("vllm.compilation.backends")  # a later import would attach again
-        from tokensan.probes import detach
         from tokensan.probes.adapters.vllm.layers import compile_cache
+        from tokensan.probes.attaching.patching import detach
 
         detach(compile_cache.PROBES)
     compilation = CompilationConfig(
@@ -73,12 +73,12 @@ def embed(llm, ids, environment, cache_dir="", kept_apart=True):
 @contextlib.contextmanager
 def _records():
     records = []
-    if "tokensan.probes.guard.session" in sys.modules:
+    if "tokensan.probes.sessions.session" in sys.modules:
         sys.modules["tokensan.probes"].add_listener(records.append)
     yield records
 
 
 def _as_in_a_warm_up():
     """Outside the engine's steps and warm-up runs, the layer's probe repairs nothing."""
-    module = sys.modules.get("tokensan.probes.guard.session")
+    module = sys.modules.get("tokensan.probes.sessions.session")
     return module.newest_session().dummy if module else contextlib.nullcontext()

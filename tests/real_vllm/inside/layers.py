@@ -19,7 +19,7 @@ def look_up(llm, name, ids, lora=False):
 
 def look_up_with_no_adapter(llm, ids):
     """As under a model runner that no adapter fits."""
-    sys.modules["tokensan.probes.guard.session"].sessions.clear()
+    sys.modules["tokensan.probes.sessions.session"].sessions.clear()
     with set_current_vllm_config(llm.llm_engine.vllm_config):
         return _numbered_table()(torch.tensor(ids))[:, 0].int().tolist()
 
@@ -59,17 +59,16 @@ def _with_lora(table):
 
 @contextlib.contextmanager
 def _step(ids, verdicts):
-    if "tokensan.probes.guard.session" not in sys.modules:
+    if "tokensan.probes.sessions.session" not in sys.modules:
         yield
         return
-    from tokensan.probes import Batch, Event, Rows, Site, current_policy, the_guard
+    from tokensan.probes import Event, Rows, Session, Site, Stamp, current_policy
 
-    guard = the_guard()
-    guard.adapt(ids.device, max_requests=8, vocab_size=ROWS, find_request=lambda name: None)
-    step = guard.begin(1, current_policy(), ids.device)
-    step.batch = Batch([f"request-{row}" for row in range(len(ids))])
-    one_each = Rows(ends=torch.arange(1, len(ids) + 1))
-    step.check_inputs(Site(Event.MODEL_INPUTS, "test"), torch.zeros_like(ids), ROWS, one_each)
-    yield
-    guard.leave()
-    verdicts += [(one.request_id, str(one.cause), str(one.action)) for one in guard.collect(step)]
+    guard = Session(ids.device, max_requests=8, vocab_size=ROWS)
+    request_ids = [f"request-{row}" for row in range(len(ids))]
+    with guard.step(request_ids, stamp=Stamp(1, current_policy())) as step:
+        one_each = Rows(ends=torch.arange(1, len(ids) + 1))
+        step.check_inputs(Site(Event.MODEL_INPUTS, "test"), torch.zeros_like(ids), ROWS, one_each)
+        yield
+    for one in guard.collect(step):
+        verdicts.append((one.request_id, str(one.label.cause), str(one.action)))

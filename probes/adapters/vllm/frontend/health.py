@@ -14,8 +14,9 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from tokensan.probes import STOP_REASON_PREFIX, Call, Probe, announce_health, dispensable
+from tokensan.probes import STOP_REASON_PREFIX, Call, Probe, dispensable
 from tokensan.probes.adapters.vllm.requests import INTERNAL
+from tokensan.probes.guard.scheduling.health import announce_health
 
 ATTRIBUTE = "tokensan_health"
 _PROMPTS = ("Hello", "1 2 3")

@@ -1,6 +1,7 @@
 """Says what is lost under vLLM's Rust front end, which no probe can reach."""
 
-from tokensan.probes import Call, Coverage, Probe, announce
+from tokensan.probes import Call, Probe
+from tokensan.probes.attaching.patching import Coverage, announce
 
 _LIMITS = (
     "under vLLM's Rust front end, only a request that its own parameters fail is told why; "

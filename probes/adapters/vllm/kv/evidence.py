@@ -9,9 +9,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from tokensan.probes import Attend, Evidence, Examiner, Trail, Verdict, contained, layer_of
+from tokensan.probes import Verdict, contained
 from tokensan.probes.adapters.vllm.kv import layouts
 from tokensan.probes.adapters.vllm.kv.orders import Examination, Orders
+from tokensan.probes.diagnosis.nan.examiner import Attend, Evidence, Examiner
+from tokensan.probes.diagnosis.nan.trail import Trail, layer_of
 
 T = TypeVar("T")
 _GROUPS = "vllm.distributed.parallel_state"

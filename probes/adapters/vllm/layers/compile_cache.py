@@ -6,7 +6,8 @@ This must not import torch: vLLM prepares the environment for that import, and m
 import os
 from types import ModuleType
 
-from tokensan.probes import CACHE_TAG, Call, Probe, attach
+from tokensan.probes import CACHE_TAG, Call, Probe
+from tokensan.probes.attaching.patching import attach
 
 
 def attach_to(module: ModuleType) -> None:

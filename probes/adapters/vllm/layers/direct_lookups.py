@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from tokensan.probes import Index, Probe, guard_lookup, index_of
+from tokensan.probes import Index, Probe, guard_lookup
+from tokensan.probes.pytorch.embeddings.tables import index_of
 
 _ROTARY = "vllm.model_executor.layers.rotary_embedding"
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tokensan.probes import Adapter, Probe, guard_layer, name_layers
+from tokensan.probes import Adapter, Probe
 from tokensan.probes.adapters.vllm.layers import compile_cache, direct_lookups
+from tokensan.probes.pytorch.embeddings.layers import guard_layer, name_layers
 
 _MODULE = "vllm.model_executor.layers.vocab_parallel_embedding"
 _LAYER = "VocabParallelEmbedding"

@@ -4,20 +4,9 @@ import functools
 import sys
 from typing import Any
 
-from tokensan.probes import (
-    PLACEHOLDER,
-    Call,
-    Event,
-    Probe,
-    Role,
-    Rows,
-    Site,
-    Stage,
-    Step,
-    attach,
-    coverage,
-)
+from tokensan.probes import PLACEHOLDER, Call, Event, Probe, Role, Rows, Site, Stage, Step
 from tokensan.probes.adapters.vllm.runners.worker import Worker, in_step
+from tokensan.probes.attaching.patching import attach, coverage
 
 _MODULE = "vllm.v1.worker.gpu.spec_decode.{}.speculator"
 VERIFIER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler"
@@ -44,7 +33,7 @@ def allows_placeholders(worker: Worker) -> bool:
 
     The verifier reads them there. Only the embedding's probe keeps them from the table.
     """
-    knows_drafts = Stage.EMBEDDING not in worker.session.audit.missing
+    knows_drafts = Stage.EMBEDDING not in worker.session.stages.missing
     return _verifier_rejects_placeholders() and knows_drafts and not is_partitioned(worker.runner)
 
 
@@ -59,7 +48,7 @@ def no_draft(worker: Worker) -> int:
     if getattr(getattr(runner, "speculator", None), "draft_logits", None) is None:
         return 0
     reads_ids_itself = getattr(runner.model, "requires_raw_input_tokens", False)
-    is_hidden = Stage.EMBEDDING in worker.session.audit.proven or not worker.is_first_stage
+    is_hidden = Stage.EMBEDDING in worker.session.stages.proven or not worker.is_first_stage
     return PLACEHOLDER if allows_placeholders(worker) and is_hidden and not reads_ids_itself else 0
 
 

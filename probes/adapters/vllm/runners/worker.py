@@ -107,7 +107,7 @@ class Worker:
         if not scheduled or (envelope.stamp is None and all(each[:1] == "_" for each in scheduled)):
             return  # a warm-up's requests are made up, and no scheduler has seen them
         self.handover.envelope, self.scheduler_output = envelope, scheduler_output
-        is_decode = _is_decode(scheduler_output) if self.session.audit.is_open else None
+        is_decode = _is_decode(scheduler_output) if self.session.stages.is_open else None
         step = self.step = self.session.step(stamp=envelope.stamp, is_decode=is_decode)
         step.memo = self
         for new in scheduler_output.scheduled_new_reqs:

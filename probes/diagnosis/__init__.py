@@ -1,0 +1,1 @@
+"""Explains a fault to people. It reads verdicts, and never changes one."""

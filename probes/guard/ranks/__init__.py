@@ -1,1 +1,0 @@
-"""Brings verdicts to the scheduler from all of an engine's ranks."""

@@ -1,0 +1,1 @@
+"""The guard's half in each worker: from a check in a step to a verdict."""

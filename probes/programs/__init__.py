@@ -1,1 +1,0 @@
-"""Explains bad indices in plain PyTorch programs, which have no engine and no requests."""

@@ -1,0 +1,1 @@
+"""Reads what a running program shows of a fault: its stack, samples and tokenizers."""

@@ -1,0 +1,1 @@
+"""Probes embedding lookups, eager and compiled."""
