@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokensan.engine.device import upload
+from tokensan.engine.model.decoder import Watcher
 from tokensan.engine.sampling.grammar import Grammar
 from tokensan.engine.scheduling.request import Request
 from tokensan.kernels.sampling.torch_kernels import PLACEHOLDER
@@ -56,6 +57,7 @@ class Batch:
     def __init__(self, rows: list[Row], block_size: int, device: torch.device) -> None:
         self.rows = rows
         self.device = device
+        self.watcher: Watcher | None = None  # a listener may set one, to see the target's modules
         self.lengths = [row.length for row in rows]
         self.host_ends = list(itertools.accumulate(self.lengths))
         self.width = max(row.num_placeholders for row in rows)

@@ -57,6 +57,11 @@ class Engine:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         return Request(ids, params, origin or Origin("request"), self.tokenizer, self.max_model_len)
 
+    def new_recomputation(self, token_ids: list[int]) -> Request:
+        """Make a request for `scheduler.add_hidden` that only computes these tokens."""
+        params = SamplingParams(temperature=0, max_tokens=1)
+        return self.new_request(token_ids, params, Origin("recomputation"))
+
     @property
     def is_busy(self) -> bool:
         return bool(self.scheduler.requests) or self._in_flight is not None

@@ -43,6 +43,9 @@ class Hooks:
     def model_inputs(self, batch: Batch) -> None:
         """Called before `batch.input_ids` enter the target. Among drafts, -1 is an empty slot."""
 
+    def model_logits(self, logits: Tensor) -> None:
+        """Called with all the rows of logits as the target gave them."""
+
     def logits(self, logits: Tensor, last: bool) -> None:
         """Called with the logits that verify drafts, if any, then with each request's last row."""
 

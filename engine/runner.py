@@ -61,16 +61,20 @@ class Runner:
         self._previous: Launched | None = None
 
     def launch(self, plan: Plan) -> Launched:
-        hooks, target = self._hooks, self._target
+        hooks = self._hooks
         hooks.step_begin(plan.number, [work.request.id for work in plan.work])
         batch = self._prepare_inputs(plan)
         hooks.model_inputs(batch)
-        drafts = batch.take_drafts()
+        drafts, target = batch.take_drafts(), self._target
+        if batch.watcher is not None:
+            target = target.watched(batch.watcher)
 
         bounds = [row.start + row.length for row in batch.rows]
         layout = Layout(batch.slots, batch.starts, batch.lengths, bounds, target.dtype)
         hidden = target.forward(batch.input_ids, layout, self.cache)
-        samples = self._sampler.sample(target.logits(hidden[batch.logit_slots]), drafts, batch)
+        logits = target.logits(hidden[batch.logit_slots])
+        hooks.model_logits(logits)
+        samples = self._sampler.sample(logits, drafts, batch)
 
         backup = upload([self._parts.backup_token(row) for row in batch.rows], batch.device)
         next_ids, counts = self._parts.prepare_next_token_ids_padded(

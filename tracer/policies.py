@@ -22,6 +22,7 @@ class Stake(Enum):
     CACHE = auto()  # a NaN that no token was sampled from, though it may lie in the KV cache
     POSITION = auto()  # an index into a position table, which no substitute makes right
     RESULT = auto()  # a NaN among the numbers that a request returns: no clamp makes it right
+    STATE = auto()  # the weights or the KV that a request is computed from are known to be wrong
     UNOWNED = auto()  # in an engine's step whose requests the adapter has not named
     CALL = auto()  # no adapter knows a request, so there is none to fail
     CALL_POSITION = auto()
@@ -38,7 +39,7 @@ def action_for(policy: Policy, stake: Stake) -> Action:
         return Action.SUBSTITUTED  # by zeros
     if policy is Policy.ASSERT or stake is Stake.CALL_POSITION:
         return Action.RAISED
-    if stake in (Stake.POSITION, Stake.RESULT):
+    if stake in (Stake.POSITION, Stake.RESULT, Stake.STATE):
         return Action.FAILED
     if stake is Stake.PENALTY:
         return Action.SUBSTITUTED  # a clamp would penalise a token that is not in the prompt

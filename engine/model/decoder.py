@@ -5,8 +5,9 @@ checkpoint has say which it is.
 """
 
 import copy
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,12 @@ from tokensan.engine.errors import ConfigError
 from tokensan.engine.model.attention import Layout
 from tokensan.engine.model.checkpoint import Checkpoint
 from tokensan.engine.model.ops import Op, linear, rms_norm
+
+
+class Watcher(Protocol):
+    def enter(self, module: str, inputs: Tensor) -> None: ...
+
+    def leave(self, module: str, inputs: Tensor, outputs: Tensor) -> None: ...
 
 
 class _Weights:
@@ -72,17 +79,22 @@ class _Layer:
         self.down = weights.linear(f"{mlp}.down_proj")
 
     def __call__(self, x: Tensor, turns: Tensor, layout: Layout, cache: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x))
-        qkv = qkv.view(x.shape[0], -1, self.head_size)
+        x = self.self_attn(self.attention_norm(x), turns, layout, cache).add_(x)
+        return self.mlp(self.mlp_norm(x)).add_(x)
+
+    def self_attn(self, x: Tensor, turns: Tensor, layout: Layout, cache: Tensor) -> Tensor:
+        qkv = self.qkv(x).view(x.shape[0], -1, self.head_size)
         queries, keys_and_values = qkv.split_with_sizes([self.heads, 2 * self.kv_heads], dim=1)
         if self.has_head_norms:
             keys = keys_and_values[:, : self.kv_heads]
             queries.copy_(self.query_norm(queries))
             keys.copy_(self.key_norm(keys))
         _rotate(qkv[:, : self.heads + self.kv_heads], turns)
-        x = self.out(layout.attend(queries, keys_and_values, cache)).add_(x)
-        gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, dim=1)
-        return self.down(F.silu(gate).mul_(up)).add_(x)
+        return self.out(layout.attend(queries, keys_and_values, cache))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_and_up(x).chunk(2, dim=1)
+        return self.down(F.silu(gate).mul_(up))
 
 
 def _rotate(heads: Tensor, turns: Tensor) -> None:
@@ -155,28 +167,37 @@ class Decoder:
             x = layer(x, turns, layout, layer_cache)
         return self._norm(x)
 
-    def watched(self, see: Callable[[str, Tensor], None]) -> "Decoder":
-        """Return a twin that shows `see` each module's output, under its checkpoint's name."""
+    def watched(self, watcher: Watcher) -> "Decoder":
+        """Return a twin that shows `watcher` each module of `forward`, by its checkpoint's name."""
 
-        def watch(op: Op) -> Op:
-            def run(x: Tensor) -> Tensor:
-                output, names = op(x), self._names[op]
-                sizes = [self.checkpoint.rows_of(f"{name}.weight") for name in names]
-                parts = output.split(sizes, dim=-1) if len(names) > 1 else [output]
-                for name, part in zip(names, parts, strict=True):
-                    see(name, part)
+        def watch(function: Callable[..., Tensor], name: str, *fused: str) -> Any:
+            def run(x: Tensor, *rest: Any) -> Tensor:
+                watcher.enter(name, x)
+                watcher.leave(name, x, output := function(x, *rest))
                 return output
 
-            return run
+            def run_fused(x: Tensor) -> Tensor:
+                output, names = function(x), (name, *fused)
+                sizes = [self.checkpoint.rows_of(f"{each}.weight") for each in names]
+                for each, part in zip(names, output.split(sizes, dim=-1), strict=True):
+                    watcher.enter(each, x)
+                    watcher.leave(each, x, part)
+                return output
 
-        def twin_of(owner: Any) -> Any:
-            twin = copy.copy(owner)
-            ops = {name: op for name, op in vars(owner).items() if callable(op)}
-            vars(twin).update({name: watch(op) for name, op in ops.items() if op in self._names})
-            return twin
+            return run_fused if fused else run
 
-        twin: Decoder = twin_of(self)
-        twin._layers = [*map(twin_of, self._layers)]
+        def watch_layer(index: int, layer: _Layer) -> Any:
+            twin, name = copy.copy(layer), f"layers.{index}"
+            for field, op in vars(layer).items():
+                if callable(op) and op in self._names:
+                    setattr(twin, field, watch(op, *self._names[op]))
+            for part in ("self_attn", "mlp"):
+                setattr(twin, part, watch(getattr(twin, part), f"{name}.{part}"))
+            return watch(twin, name)
+
+        twin = copy.copy(self)
+        twin._layers = [*itertools.starmap(watch_layer, enumerate(self._layers))]
+        vars(twin).update(_norm=watch(self._norm, "norm"), embed=watch(self.embed, "embed_tokens"))
         return twin
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -77,6 +77,7 @@ class Request:
         self.num_cached = 0
         self.num_drafted = 0
         self.num_accepted = 0
+        self.is_hidden = False  # no client waits for it
         self.is_at_fault = False  # if it fails, its own parameters made it
 
     @property

@@ -32,6 +32,12 @@ class Scheduler:
         self.requests[request.id] = request
         self._waiting.append(request)
 
+    def add_hidden(self, request: Request) -> None:
+        """Queue a request first. It gives no output, and leaves the prefix cache alone."""
+        request.is_hidden, request.cacheable = True, False
+        self.requests[request.id] = request
+        self._waiting.appendleft(request)
+
     def schedule(self) -> Plan | None:
         """Running requests first, oldest first; then waiting ones, while there is room."""
         work: list[Work] = []
@@ -198,7 +204,8 @@ class Scheduler:
         else:
             self._waiting.remove(request)
         output.text = request.text.take(final=True)
-        self._outputs.append(output)
+        if not request.is_hidden:
+            self._outputs.append(output)
         self._hooks.request_end(request, output.finish_reason)
 
     def _stop_running(self, request: Request) -> None:

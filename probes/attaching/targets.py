@@ -9,7 +9,7 @@ _SGLANG = "tokensan.probes.adapters.sglang.adapter"
 TARGETS = {
     "torch": "tokensan.probes.pytorch.adapter:ADAPTER",
     "torch._inductor.codecache": "tokensan.probes.pytorch.embeddings.compile_cache:keep_cache_tag",
-    "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:ADAPTER",
+    "tokensan.engine.hooks": "tokensan.probes.adapters.builtin.adapter:ADAPTER",
     "transformers.generation.utils": "tokensan.probes.adapters.transformers:ADAPTER",
     "sglang.srt.layers.vocab_parallel_embedding": f"{_SGLANG}:attach_to_layers",
     "sglang.srt.managers.scheduler": f"{_SGLANG}:attach_to_scheduler",

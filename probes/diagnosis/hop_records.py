@@ -28,6 +28,9 @@ def hop_records(
         "function": site.function,
         "model_role": None if step.is_call else "drafter" if is_drafters else "target",
     }
+    if site.role is Role.STATE:
+        yield site.event, {**common, "bound": None, **own_fields}
+        return
     if not finding.length:  # the logits alone were checked
         fields = {"bound": None, "position": None, "site": site.event, **own_fields}
         yield Event.LOGITS, {**common, "logits_max": _LOGITS_MAX[finding.health], **fields}

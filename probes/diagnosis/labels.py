@@ -13,10 +13,13 @@ BROKEN_LOGITS: dict[int, Cause] = {
     Health.INFINITE: Cause.NAN_LOGITS,
     Health.NAN: Cause.NAN_LOGITS,
 }
+_OF_A_STATE: dict[str, Cause] = {Event.WEIGHT: Cause.BROKEN_WEIGHT}
 _READ_THE_PROMPT = (Role.PROMPT, Role.INPUT, Role.NEXT_TOKEN, Role.PENALTY)
 
 
 def label_for(verdict: Verdict, seen: Sighting, vocab_size: int) -> Label:
+    if seen.site.role is Role.STATE:
+        return Label(verdict.site, verdict.site, _OF_A_STATE.get(verdict.site, Cause.UNKNOWN))
     cause = classify(_evidence(seen, vocab_size))
     origin = Event.LOGITS if verdict.value is None else verdict.site
     blames = _blamed(cause, verdict.position, seen) if seen.request_id else []

@@ -21,6 +21,7 @@ class Role(IntEnum):
     DRAFT = 8
     HIDDEN = 9  # no ids: the model's hidden states
     RESULT = 10  # no ids: numbers that go to the client, such as an embedding
+    STATE = 11  # no ids: the weights or the KV that a request is computed from
 
 
 class Index(Name):

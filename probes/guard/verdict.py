@@ -72,6 +72,8 @@ class Verdict(NamedTuple):
         site, origin, cause, blames = self.label
         if self.stake is Stake.RESULT:
             what = "the result is not finite"
+        elif self.stake is Stake.STATE:
+            what = "the weights or the KV cache cannot give a right result"
         elif self.value is None:
             what = "a token was sampled from a broken logits row"
         else:

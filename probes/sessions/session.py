@@ -72,7 +72,7 @@ class Session:
         self._pid = os.getpid()
         self.stages = StageWatch(self._findings, self._step_buffers, decodes=decodes)
         self._scheduler = scheduler
-        self._ledger = Ledger(on_close=lambda each: judge.end([each]), is_copy=is_copy)
+        self.ledger = Ledger(on_close=lambda each: judge.end([each]), is_copy=is_copy)
         self._returns_output = returns_output
         self._relay: Relay | None = None
         self._latest: Step | None = None
@@ -148,7 +148,7 @@ class Session:
         self.new_requests([request_id])
         step = Step(self._findings, self.device, _PROMPT_BUFFER, _POLICIES[policy], number)
         if step.check_host_ids(site._replace(role=Role.PROMPT), request_id, ids, bound):
-            self._ledger.before_delivery(self._findings.take(step), self._scheduler)
+            self.ledger.before_delivery(self._findings.take(step), self._scheduler)
 
     def withheld(self, step: Step) -> set[str | None]:
         """Return the requests that `delivery` will give none of the tokens of `step`.
@@ -164,9 +164,9 @@ class Session:
         step = step or self._latest
         if self._scheduler is None or step is None:
             raise AdapterError("`delivery` needs a session with a `scheduler`, and a step")
-        self._ledger.before_delivery(self.collect(step), self._scheduler)
+        self.ledger.before_delivery(self.collect(step), self._scheduler)
         yield
-        self._ledger.after_delivery(self._scheduler)
+        self.ledger.after_delivery(self._scheduler)
 
     def collect(self, step: Step, *, forward_only: bool = False) -> list[Verdict]:
         """Return the verdicts up to `step`, whose output the caller has waited for.
@@ -212,7 +212,7 @@ class Session:
 
     def _own_stamp(self) -> Stamp:
         if self._scheduler is not None:
-            return self._ledger.stamp()
+            return self.ledger.stamp()
         message = (
             f"warning: the scheduler of {self.name} is not probed, so this worker only observes"
         )

@@ -15,7 +15,7 @@ from tests.support.engine import (
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.probes import inject
-from tokensan.probes.adapters import builtin
+from tokensan.probes.adapters.builtin import adapter as builtin
 from tokensan.probes.guard.errors import InvalidTokenError
 
 SHORT = BYSTANDER | {"max_tokens": 12}

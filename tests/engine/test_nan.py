@@ -10,8 +10,9 @@ from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engin
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.exporters.spans import SpanBuilder
+from tokensan.probes.attaching.own_errors import EngineStopped
+from tokensan.probes.diagnosis.nan.searches import BURST
 from tokensan.probes.guard.errors import InvalidTokenError
-from tokensan.probes.guard.scheduling import nans
 from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.report.text_report import render_incident
 
@@ -56,6 +57,7 @@ def test_a_nan_weight_is_named(tmp_path, seed):
         "kind": "weight",
         "dtype": "float32",
         "affects_everyone": True,
+        "repeated": True,
     }
 
 
@@ -103,20 +105,33 @@ def test_assert_raises_with_the_origin_on_record(tmp_path):
     assert incidents(tmp_path)[0].detail("nan_origin")["layer"] == 2
 
 
-@pytest.mark.parametrize(("recover", "alone"), [("1", 0), ("0", 1)])
-def test_a_server_that_is_broken_for_everyone_is_diagnosed_once(
-    tmp_path, monkeypatch, recover, alone
-):
-    """A request that is alone is always examined. With healing, the others' retries still wait."""
+def test_in_a_storm_beside_a_healthy_request_the_rest_say_why_they_have_no_origin(tmp_path):
+    engine = new_engine(with_nan(tmp_path, "model.embed_tokens.weight", 4))
+    healthy = SHORT | {"max_tokens": 40}
+    (expected,) = generate(engine, healthy)
+    storm = [{**SHORT, "prompt": [4, n + 5]} for n in range(50)]
+    with guarded(tmp_path, "drop") as guard:
+        got, *_ = generate(guard(engine), healthy, *storm)
+    origins = [each.detail("nan_origin") for each in incidents(tmp_path)]
+    assert got.token_ids == expected.token_ids
+    assert [each["module"] for each in origins].count("embed_tokens") == BURST
+    assert sum("too many requests" in each.get("missing", "") for each in origins) == 50 - BURST
+    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+
+
+def test_the_breaker_waits_for_the_origin(tmp_path):
     engine = new_engine(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"))
-    replays, watched = [], engine.model.watched
-    monkeypatch.setattr(engine.model, "watched", lambda see: replays.append(1) or watched(see))
-    monkeypatch.setattr(nans, "EXAMINATIONS_PER_SECOND", 0)
-    with guarded(tmp_path, "drop", TOKENSAN_RECOVER=recover) as guard:
-        generate(guard(engine), *({**SHORT, "prompt": [n + 5] * 3} for n in range(50)))
-    explained = [each for each in incidents(tmp_path) if each.birth]
-    assert (len(replays), len(explained)) == (1, nans.EXAMINATION_BURST + alone)
-    assert "not the requests' fault" in render_incident(explained[-1])
+    settings = {"TOKENSAN_BREAKER": "2", "TOKENSAN_RECOVER": "0"}
+    with guarded(tmp_path, "drop", **settings) as guard, pytest.raises(EngineStopped):
+        generate(guard(engine), SHORT, SHORT | {"prompt": [7, 8]})
+    assert [each.detail("nan_origin")["layer"] for each in incidents(tmp_path)] == [2, 2]
+
+
+def test_an_extreme_parameter_is_not_blamed_for_the_models_nan(tmp_path):
+    engine = new_engine(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"))
+    with guarded(tmp_path, "drop") as guard:
+        generate(guard(engine), SHORT | {"repetition_penalty": 1e7})
+    assert [each.cause for each in incidents(tmp_path)] == ["nan_logits"]
 
 
 def break_once(engine, due):

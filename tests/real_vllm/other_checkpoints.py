@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of other kinds: LoRA, GPT-2, BERT, vision, a window and a hybrid."""
+"""Tiny random checkpoints of other kinds: LoRA, GPT-2, BERT, vision, experts, MLA and more."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from tests.real_vllm.checkpoints import EOS, HEAD_SIZE, HEADS, HIDDEN, INTERMEDI
 
 POSITIONS = 32  # Rows of a learned position table.
 WINDOW = 16
+LAYERS, EXPERTS = 3, 4  # of `llama`, `experts` and `latent`
 IMAGE_MARKER = SMALL_VOCAB  # In the vision model's tokenizer, but not in its embedding.
 _IMAGE_SIZE, _PATCH_SIZE, _LORA_RANK = 16, 8, 8
 _REVISION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
@@ -35,16 +36,18 @@ class _Weights(dict):
             self[f"{name}.bias"] = np.zeros(HIDDEN, np.float32)
 
 
-def lora(number):
+def lora(number, first_value=None):
     """Adapter `number` of the target, as (name, id, path). It adapts the embedding too."""
     weights, model = _Weights(number), "base_model.model.model"
     weights.table(f"{model}.embed_tokens.lora_embedding_A", _LORA_RANK, SMALL_VOCAB)
     weights.table(f"{model}.embed_tokens.lora_embedding_B", HIDDEN, _LORA_RANK)
     weights.table(f"{model}.layers.0.self_attn.o_proj.lora_A.weight", _LORA_RANK, HIDDEN)
     weights.table(f"{model}.layers.0.self_attn.o_proj.lora_B.weight", HIDDEN, _LORA_RANK)
+    if first_value is not None:
+        weights[f"{model}.layers.0.self_attn.o_proj.lora_B.weight"][0] = first_value
     config = {"r": _LORA_RANK, "lora_alpha": 8, "target_modules": ["embed_tokens", "o_proj"]}
     files = {"adapter_config.json": config, "adapter_model.safetensors": safetensors.save(weights)}
-    return f"adapter-{number}", number, _save(f"lora-{number}", {}, {}, files)
+    return f"adapter-{number}", number, _save(f"lora-{number}-{first_value}", {}, {}, files)
 
 
 def gpt2():
@@ -186,6 +189,63 @@ def hybrid():
         "mtp_num_hidden_layers": 1,
     }
     return _save("hybrid", config, weights)
+
+
+def llama():
+    weights = {name: each for name, each in _deep_weights().items() if "_norm" not in name}
+    return _save("llama", checkpoints.config("Llama", SMALL_VOCAB, LAYERS), weights)
+
+
+def experts():
+    """Qwen3-MoE, with two of four experts for each token."""
+    weights = _Weights(0)
+    weights |= {name: each for name, each in _deep_weights().items() if ".mlp." not in name}
+    for layer in range(LAYERS):
+        weights.table(f"model.layers.{layer}.mlp.gate.weight", EXPERTS, HIDDEN)
+        for expert in range(EXPERTS):
+            prefix = f"model.layers.{layer}.mlp.experts.{expert}"
+            for name in ("gate", "up", "down"):
+                weights.table(f"{prefix}.{name}_proj.weight", HIDDEN, HIDDEN, scale=0.1)
+    config = checkpoints.config("Qwen3Moe", SMALL_VOCAB, LAYERS) | {
+        "model_type": "qwen3_moe",
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": HIDDEN,
+        "norm_topk_prob": True,
+    }
+    return _save("experts", config, weights)
+
+
+def latent():
+    """DeepSeek-V2's attention, with dense MLPs."""
+    weights, rank, rotated = _Weights(0), 32, 16
+    weights |= {name: each for name, each in _deep_weights().items() if "self_attn" not in name}
+    for prefix in (f"model.layers.{layer}.self_attn" for layer in range(LAYERS)):
+        weights[f"{prefix}.kv_a_layernorm.weight"] = np.ones(rank, np.float32)
+        for name, *shape in (
+            ("q_proj", HEADS * (HEAD_SIZE + rotated), HIDDEN),
+            ("kv_a_proj_with_mqa", rank + rotated, HIDDEN),
+            ("kv_b_proj", HEADS * 2 * HEAD_SIZE, rank),
+            ("o_proj", HIDDEN, HEADS * HEAD_SIZE),
+        ):
+            weights.table(f"{prefix}.{name}.weight", *shape, scale=0.15)
+    config = checkpoints.config("DeepseekV2", SMALL_VOCAB, LAYERS) | {
+        "model_type": "deepseek_v2",
+        "first_k_dense_replace": LAYERS,
+        "kv_lora_rank": rank,
+        "q_lora_rank": None,
+        "qk_nope_head_dim": HEAD_SIZE,
+        "qk_rope_head_dim": rotated,
+        "v_head_dim": HEAD_SIZE,
+    }
+    del config["head_dim"]
+    return _save("latent", config, weights)
+
+
+def _deep_weights():
+    weights = safetensors.load_file(f"{checkpoints.deep()}/model.safetensors")
+    late = tuple(f"model.layers.{layer}." for layer in range(LAYERS, 10))
+    return {name: each for name, each in weights.items() if not name.startswith(late)}
 
 
 def _target_weights():

@@ -136,7 +136,10 @@ def test_an_overflow_and_a_stale_block(deep, runner):
     layers = random.Random(0).sample(range(LAYERS), 4)
     found = origins(
         deep(runner, environment=WHOLE_PAGES, dtype="float16"),
-        *({"how": "large_weights", "layer": layer} for layer in layers),
+        *(
+            {"how": "overflow", "name": f"model.layers.{layer}.mlp.down_proj.weight"}
+            for layer in layers
+        ),
         *({"how": "stale", "layer": layer} for layer in layers),
     )
     assert [fields(each, "layer", "kind", "parameter", "dtype") for each in found] == [

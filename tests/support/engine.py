@@ -64,7 +64,7 @@ def guarded(trace_dir, policy, backend="torch", **variables):
     Listeners added before that call run first, so they can plant faults. The embedding probe is
     not attached: it would stay for the rest of the test session.
     """
-    adapter = importlib.import_module("tokensan.probes.adapters.builtin")
+    adapter = importlib.import_module("tokensan.probes.adapters.builtin.adapter")
 
     def guard(engine):
         adapter.ADAPTER.hooks = hooks

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokensan.probes.adapters.sglang.requests import has_plain_prompt
 from tokensan.probes.diagnosis.nan.examiner import Attend, Evidence
-from tokensan.probes.diagnosis.nan.trail import Trail, layer_of
+from tokensan.probes.diagnosis.nan.old_trail import Trail, layer_of
 
 T = TypeVar("T")
 

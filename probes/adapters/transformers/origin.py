@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tokensan.probes import Policy, current_policy, find_nan_origin
-from tokensan.probes.diagnosis.nan.trail import layer_of
+from tokensan.probes.diagnosis.weights import layer_of
 
 _LIBRARIES = (
     *("abc", "builtins", "typing"),

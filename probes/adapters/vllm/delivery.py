@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokensan.probes import Verdict
-from tokensan.probes.adapters.vllm import ranks
 from tokensan.probes.adapters.vllm.failing import Failures
 from tokensan.probes.adapters.vllm.kv.quarantine import Quarantine
+from tokensan.probes.adapters.vllm.nans.origins import Origins
 
 
 class Delivery:
@@ -15,6 +15,7 @@ class Delivery:
         self._scheduler, self._state = scheduler, state
         self._failures: Failures = state.failures
         self._quarantine: Quarantine = state.quarantine
+        self._origins: Origins = state.origins
         self._before: dict[str, tuple[Any, int]] = {}
         self._evicted: set[str] = set()
 
@@ -34,7 +35,8 @@ class Delivery:
     def progress(self) -> Iterator[tuple[str, int, bool]]:
         for output in (each for batch in self.outputs.values() for each in batch.outputs):
             has_result = output.new_token_ids or output.pooling_output is not None
-            if has_result and output.request_id not in self._failures.due:
+            is_a_clients = output.request_id not in self._origins.running
+            if has_result and is_a_clients and output.request_id not in self._failures.due:
                 request = self._scheduler.requests.get(output.request_id)
                 yield (
                     output.request_id,
@@ -48,15 +50,11 @@ class Delivery:
         self._evicted.add(request_id)
 
     def examine(self, request_id: str, verdict: Verdict) -> bool:
-        if self.is_running(request_id):
-            self._quarantine.orders.examine(self._scheduler.requests[request_id], verdict)
-        return True
+        request = self._scheduler.requests.get(request_id)
+        return request is not None and self._origins.begin(request, verdict)
 
-    def num_requests(self) -> int:
-        return len(self._scheduler.requests)
-
-    def all_ranks_agree(self, vote: bool) -> bool:
-        return all(ranks.with_peers([vote])) if self._state.route == ranks.Route.PEERS else vote
+    def is_examining(self) -> bool:
+        return self._origins.is_searching
 
     def scrub(self, request_id: str) -> None:
         self._quarantine.orders.poison(request_id, self._quarantine.in_flight.blocks(request_id))

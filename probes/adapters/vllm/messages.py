@@ -5,10 +5,11 @@ stamp is also a promise to act on verdicts: a worker that sees none only observe
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokensan.probes import Stamp, Verdict
+from tokensan.probes.diagnosis.nan.conclusion import RankReport
 
 _STAMP = "tokensan_stamp"
 # The one field of a worker's output that is a free dictionary in every version. No request id is
@@ -27,10 +28,11 @@ class Envelope(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """What one rank says of a step. After its first, a rank answers only if it has verdicts."""
+    """What one rank says of a step. After its first, a rank answers only after a fault."""
 
     stage: int  # in the pipeline
     verdicts: list[Verdict]
+    reports: Sequence[tuple[int, RankReport]] = ()  # on recomputations, by their numbers
 
 
 def put_envelope(scheduler_output: Any, stamp: Stamp, *rest: Any) -> None:

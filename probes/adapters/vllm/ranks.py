@@ -99,13 +99,17 @@ def is_last_stage() -> bool:
     return bool(sys.modules[_GROUPS].get_pp_group().is_last_rank)
 
 
+def is_first_shard() -> bool:
+    return bool(sys.modules[_GROUPS].get_tp_group().rank_in_group == 0)
+
+
 def returns_output() -> bool:
     """Return whether this is the last pipeline stage's first rank, whose output vLLM keeps."""
     groups = sys.modules[_GROUPS]
     context_parallel = getattr(groups, "_PCP", None)
     return bool(
         is_last_stage()
-        and groups.get_tp_group().rank_in_group == 0
+        and is_first_shard()
         and (context_parallel is None or context_parallel.rank_in_group == 0)
     )
 

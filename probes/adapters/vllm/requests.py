@@ -90,7 +90,7 @@ class RequestBook:
                 sampling_params=new.sampling_params,
                 lora=getattr(new.lora_request, "lora_name", None),
                 traceparent=traceparents.get(new.req_id),
-                is_internal=extras == INTERNAL,
+                is_internal=(extras or {}).get("tokensan") == INTERNAL["tokensan"],
                 placeholders=[each.mm_position for each in features],
             )
             if new.req_id not in self._running:

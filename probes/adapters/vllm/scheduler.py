@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tokensan.probes import Call, Ledger, Probe, Stamp, Verdict, contained
+from tokensan.probes import Call, Ledger, Probe, Stamp, Verdict, contained, dispensable
 from tokensan.probes.adapters.vllm import failing, messages, ranks
 from tokensan.probes.adapters.vllm.delivery import Delivery
 from tokensan.probes.adapters.vllm.kv import in_flight, orders
 from tokensan.probes.adapters.vllm.kv.quarantine import Quarantine
+from tokensan.probes.adapters.vllm.nans import origins
 from tokensan.probes.adapters.vllm.ranks import Route
 from tokensan.probes.adapters.vllm.requests import client_id
 from tokensan.probes.attaching.patching import Coverage, announce, coverage
@@ -36,12 +37,14 @@ class _State:
         self.ledger = Ledger(other_ranks=self.route == Route.SOCKET)
         self.failures = failing.Failures(scheduler)
         self.quarantine = Quarantine(scheduler, self.ledger)
+        self.origins = origins.Origins(scheduler, self.quarantine, self.failures, self.route)
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
 
     @property
     def is_idle(self) -> bool:
-        return self.ledger.is_idle and self.quarantine.is_idle and not self.failures.due
+        has_work = self.failures.due or self.origins.running
+        return self.ledger.is_idle and self.quarantine.is_idle and not has_work
 
 
 def start(call: Call) -> None:
@@ -91,7 +94,13 @@ def before_delivery(call: Call) -> None:
     if state is None or stamp is None:
         return
     delivery = Delivery(scheduler, state)
-    verdicts = _verdicts(scheduler, state, output, stamp, delivery)
+    answers = messages.take_answers(output)
+    if state.route == Route.PEERS:
+        answers = ranks.of_all_peers(answers, scheduler)
+    verdicts = _verdicts(answers, scheduler, state, output, stamp, delivery)
+    if state.origins.running:
+        with dispensable("the search for a NaN's origin"):
+            verdicts = state.origins.before_delivery(answers, verdicts)
     if verdicts or not state.is_idle:
         call.memo.enter_context(_acting(call, state, verdicts, stamp.number, delivery))
     state.quarantine.preemptions.hide_stale_rows(call["scheduler_output"], stamp.number)
@@ -105,11 +114,14 @@ def crashed(call: Call) -> None:
 
 
 def _verdicts(
-    scheduler: Any, state: _State, output: Any, stamp: Stamp, delivery: Delivery
+    answers: list[messages.Answer],
+    scheduler: Any,
+    state: _State,
+    output: Any,
+    stamp: Stamp,
+    delivery: Delivery,
 ) -> list[Verdict]:
-    answers, config = messages.take_answers(output), scheduler.vllm_config
-    if state.route == Route.PEERS:
-        answers = ranks.of_all_peers(answers, scheduler)
+    config = scheduler.vllm_config
     if state.awaits_answer and output.req_ids:
         state.awaits_answer = False
         _warn_of_silent_ranks(len(answers), state.route, config)
@@ -139,7 +151,8 @@ def _acting(
     verdicts = sorted(verdicts, key=lambda each: places.get(each.request_id, -1))
     spoilt = [each for each in verdicts if each.spoils_step and not quarantine.is_settled(each)]
     _isolate(quarantine, verdicts, [each for each in spoilt if each.request_id in drafts], step)
-    contained("the ledger", state.ledger.before_delivery)(verdicts, delivery)
+    of_clients = [each for each in verdicts if each.request_id not in state.origins.running]
+    contained("the ledger", state.ledger.before_delivery)(of_clients, delivery)
     with state.failures.ending(call["model_runner_output"]):
         yield
     delivery.outputs = call.result
@@ -150,6 +163,8 @@ def _acting(
     finally:
         state.failures.note_outputs(call.result)
         quarantine.after_delivery()
+        with dispensable("the search for a NaN's origin"):
+            state.origins.after_delivery(call.result)
 
 
 def _isolate_blocks(
@@ -181,4 +196,5 @@ PROBES = [
     orders.PROBE,
     *in_flight.PROBES,
     *ranks.PROBES,
+    *origins.PROBES,
 ]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tokensan.probes.attaching.own_errors import dispensable
-from tokensan.probes.diagnosis.nan.trail import (
+from tokensan.probes.diagnosis.nan.old_trail import (
     NOTHING,
     Origin,
     Parameters,

@@ -23,7 +23,7 @@ def as_disagreement(verdict: Verdict) -> Verdict:
     """Return what follows from a repair that only some ranks made."""
     if verdict.stake is Stake.DRAFT:  # the ranks add up the embeddings of different drafts
         return verdict._replace(spoils_step=verdict.action is not Action.OBSERVED)
-    if verdict.stake in (*HARMLESS, Stake.RESULT):
+    if verdict.stake in (*HARMLESS, Stake.RESULT, Stake.STATE):
         return verdict
     action = Action.FAILED if verdict.action is Action.DROPPED else verdict.action
     return verdict._replace(action=action, stake=Stake.ONLY_TOKEN, column=0, taints_cache=True)

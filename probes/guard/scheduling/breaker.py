@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tokensan.probes.attaching.own_errors import stop_engine
+from tokensan.probes.attaching.own_errors import EngineStopped, stop_engine
 from tokensan.probes.guard.verdict import Verdict
 
 WINDOW_SECONDS = 60.0
@@ -25,6 +25,7 @@ class Progress(NamedTuple):
 class Breaker:
     def __init__(self, limit: int) -> None:
         self._limit = limit
+        self.is_due = False
         self.suspects: dict[int, float] = {}  # when each prompt last had NaN, oldest first
         self._furthest = 0  # the highest output position at which one did
 
@@ -35,14 +36,16 @@ class Breaker:
             self.suspects[verdict.prompt_key] = time.monotonic()
 
     def weigh(self, healthy: Iterable[Progress]) -> None:
-        """Forget the suspects if a request has finished, or outlasted them all. Else maybe stop."""
+        """Forget the suspects if a request has finished, or outlasted them all."""
         if any(each.is_finished or each.output_tokens > self._furthest + 1 for each in healthy):
             self.suspects.clear()
         since = time.monotonic() - WINDOW_SECONDS
         self.suspects = {key: when for key, when in self.suspects.items() if when >= since}
-        if len(self.suspects) >= self._limit > 0:
-            raise stop_engine(
-                "breaker",
-                f"{self._limit} different prompts had NaN logits within a minute, and no request "
-                "got through between them (TOKENSAN_BREAKER)",
-            )
+        self.is_due = len(self.suspects) >= self._limit > 0
+
+    def stop(self) -> EngineStopped:
+        return stop_engine(
+            "breaker",
+            f"{self._limit} different prompts had NaN logits within a minute, and no request "
+            "got through between them (TOKENSAN_BREAKER)",
+        )

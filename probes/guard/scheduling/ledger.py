@@ -248,7 +248,7 @@ class Ledger:
             Severity.NOTICE if case.outcome in ONLY_A_NOTICE else Severity.FAULT,
             position=None if (verdict.position or 0) < 0 else verdict.position,
             value=verdict.value,
-            bound=verdict.bound,
+            bound=None if verdict.stake is Stake.STATE else verdict.bound,
             action=verdict.action,
             outcome=Outcome.UNKNOWN if case.must_fail else case.outcome,
             **verdict.identity(),

@@ -8,23 +8,19 @@ from tokensan.probes.guard.scheduling.port import Scheduler, offer
 from tokensan.probes.guard.verdict import Verdict
 from tokensan.tracer.records import Action, Event, Outcome
 from tokensan.tracer.settings import settings
-from tokensan.tracer.write.flood import Allowance
 from tokensan.tracer.write.writer import emit
-
-EXAMINATION_BURST, EXAMINATIONS_PER_SECOND = 12, 0.5  # each one holds up the other requests
 
 
 class Nans:
     def __init__(self, *, records: bool) -> None:
         self.breaker = Breaker(settings().breaker)
-        self._examinations = Allowance(EXAMINATION_BURST, EXAMINATIONS_PER_SECOND)
         self._records = records
 
     def meet(self, verdict: Verdict, case: Case, scheduler: Scheduler) -> bool:
         """Start the search for the origin. Return whether the request is being computed again."""
         request_id, awaits_origin = case.request_id, False
         is_due = settings().nan_origin and not (case.is_examined or verdict.is_internal)
-        if is_due and self._may_examine(scheduler):
+        if is_due and not self.breaker.is_due:
             awaits_origin = offer(scheduler, "examine", request_id, verdict)
         case.had_nan = case.is_examined = True
         if verdict.action is Action.RAISED:
@@ -50,6 +46,8 @@ class Nans:
             }
             served = offer(scheduler, "progress") or ()
             self.breaker.weigh(Progress(*each) for each in served if each[0] not in faulty)
+            if self.breaker.is_due and not offer(scheduler, "is_examining"):
+                raise self.breaker.stop()
 
     def _retry(self, verdict: Verdict, case: Case, scheduler: Scheduler) -> bool:
         case.tainted = True
@@ -65,8 +63,3 @@ class Nans:
             if self._records and not verdict.is_internal:
                 emit(Event.RETRY, **verdict.identity())
         return True
-
-    def _may_examine(self, scheduler: Scheduler) -> bool:
-        may = offer(scheduler, "num_requests") == 1 or self._examinations.take()
-        # The ration goes by the clock, and an examination needs every rank.
-        return may if (agreed := offer(scheduler, "all_ranks_agree", may)) is None else agreed

@@ -36,16 +36,12 @@ class NanScheduler(Scheduler, Protocol):
     """A scheduler that can also repair what a NaN leaves. It may lack any of these methods."""
 
     def examine(self, request_id: str, verdict: Verdict) -> bool:
-        """Have an `Examiner` look for a NaN's origin. Return True if that waits for a step."""
+        """Begin the search for a NaN's origin. Return whether it needs further steps."""
         return False
 
-    def num_requests(self) -> int | None:
-        """Return how many requests it has. Examinations are rationed unless it is just one."""
-        return None
-
-    def all_ranks_agree(self, vote: bool) -> bool:
-        """Where each rank has a copy of the scheduler, return whether every copy votes True."""
-        return vote
+    def is_examining(self) -> bool:
+        """Return whether such a search is under way. The breaker waits for it."""
+        return False
 
     def scrub(self, request_id: str) -> None:
         """Zero the request's blocks before another request gets them."""

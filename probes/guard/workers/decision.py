@@ -30,7 +30,7 @@ def decide(seen: Sighting, id_reuse: int = 0) -> Verdict:
         value=None if 0 <= finding.value < finding.bound else finding.value,
         bound=finding.bound,
         saw_nan=saw_nan,
-        taints_cache=feeds_model or saw_nan,
+        taints_cache=feeds_model or saw_nan or stake is Stake.STATE,
         replaced_input=feeds_model and site.role is Role.INPUT and action is not Action.OBSERVED,
         had_drafts=seen.drafts > 0,
         prompt_key=_prompt_key(seen),
@@ -61,6 +61,8 @@ def _stake(seen: Sighting) -> Stake:
         return Stake.CACHE
     if site.role is Role.RESULT:
         return Stake.RESULT
+    if site.role is Role.STATE:
+        return Stake.STATE
     if site.drafter or site.role is Role.DRAFT:
         return Stake.DRAFT
     if seen.request_id is None:

@@ -178,6 +178,11 @@ class Step(StepState):
                 site = site._replace(role=Role.RESULT)
                 self.findings.report(self, site, Finding.of_row(health), request_id, {})
 
+    def condemn(self, site: Site, request_id: str, **own_fields: Any) -> None:
+        """Report that the weights or the KV that a request is computed from are wrong."""
+        finding, site = Finding.of_row(Health.UNSEEN), site._replace(role=Role.STATE)
+        self.findings.report(self, site, finding, request_id, own_fields)
+
     def check_sampled(
         self, site: Site, ids: Tensor, bound: int, sampled: Sampled = _ENDED_BY_PLACEHOLDER
     ) -> None:

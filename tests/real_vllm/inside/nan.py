@@ -11,6 +11,7 @@ def plant(llm, how, **arguments):
     """Calls one of the functions below on every worker. Each undoes the last one's weights."""
     _core(llm).collective_rpc(_on_worker, args=(how, arguments))
     llm.reset_prefix_cache()
+    _core(llm).reset_encoder_cache()
 
 
 def _on_worker(worker, how, arguments):
@@ -38,10 +39,10 @@ def weight(model, name, index=3):
         each[index] = torch.nan
 
 
-def large_weights(model, layer):
-    for name in ("gate_up_proj", "down_proj"):
-        for each in _weights(model, f"model.layers.{layer}.mlp.{name}.weight"):
-            each *= 200 if name == "down_proj" else 20
+def overflow(model, name):
+    """Finite weights, whose products do not fit the model's type."""
+    for each in _weights(model, name):
+        each.copy_(each.sign() * torch.finfo(each.dtype).max)
 
 
 def one_off(model, module, faults):
@@ -49,8 +50,8 @@ def one_off(model, module, faults):
     left, step = set(map(tuple, faults)), {}
 
     def note(_, args, kwargs):
-        positions = kwargs["positions"].tolist()
-        if kwargs["input_ids"] is None:  # A later pipeline stage gets no ids.
+        positions = torch.atleast_2d(kwargs["positions"])[0].tolist()
+        if kwargs["input_ids"] is None:  # as in a later pipeline stage, or with images
             ids = map({position: token for token, position in left}.get, positions)
         else:
             ids = kwargs["input_ids"].tolist()
@@ -60,7 +61,8 @@ def one_off(model, module, faults):
         for row, token in enumerate(step.pop("tokens", ())):
             if token in left:
                 left.remove(token)
-                (output[0] if isinstance(output, tuple) else output)[row] = torch.nan
+                states = output[0] if isinstance(output, tuple) else output
+                states.view(-1, states.shape[-1])[row] = torch.nan
 
     if module in (of_this_stage := dict(model.named_modules())):
         model.register_forward_pre_hook(note, with_kwargs=True)
@@ -87,3 +89,9 @@ def broken_entries(llm):
         return sum(int((~cache.isfinite()).sum()) for cache in caches)
 
     return sum(_core(llm).collective_rpc(count))
+
+
+def graph_replays(llm):
+    from cpu_rig import graphs
+
+    return graphs.replays.total()

@@ -59,7 +59,7 @@ class InFlight:
         """Return the lowest position that a request computes from `step` on, if it has a step."""
         since = self._since(step)
         for each in since:
-            if (start := _starts(each.output).get(request_id)) is not None:
+            if (start := first_positions(each.output).get(request_id)) is not None:
                 # The scheduler counts the drafts in flight as accepted.
                 has_drafts = request_id in each.output.scheduled_spec_decode_tokens
                 return max(start - has_drafts * self._scheduler.num_spec_tokens * len(since), 0)
@@ -101,7 +101,8 @@ class InFlight:
         return [each for each in self._steps if each.number >= step]
 
 
-def _starts(output: Any) -> dict[str, int]:
+def first_positions(output: Any) -> dict[str, int]:
+    """Return the position at which each request of a scheduler's output goes on."""
     cached = output.scheduled_cached_reqs
     starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     return starts | {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}

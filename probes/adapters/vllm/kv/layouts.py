@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokensan.probes.diagnosis.weights import layer_of
+
 
 def blocks_spanned(runner: Any) -> int:
     """Return how many of the scheduler's blocks a layer's cache tensor spans."""
@@ -13,6 +15,54 @@ def blocks_spanned(runner: Any) -> int:
     if extensible and not runner.cache_config.get_resolved_kv_cache_layout().is_block_compact:
         return int(extensible.capacity_blocks)  # it still spans the whole reservation
     return int(runner.kv_cache_config.num_blocks)
+
+
+class RequestCache:
+    """One request's blocks in the target's layers on this rank."""
+
+    def __init__(self, runner: Any, blocks: Sequence[Sequence[int]], length: int) -> None:
+        self._runner, self._blocks, self._length = runner, blocks, length
+        own = set(runner.get_model().modules())  # and not the drafter's
+        self._caches = [each for each in groups_of(runner) if each[3] in own]
+        self._by_layer = {layer_of(each[2]): each for each in self._caches}
+        self.layers = sorted(layer for layer in self._by_layer if layer is not None)
+
+    def is_whole(self) -> bool:
+        """Return whether each layer has one cache that can be read, with every position in it."""
+        parallel, model = self._runner.vllm_config.parallel_config, self._runner.model_config
+        expected = range(*model.get_layers_start_end_indices(parallel))
+        is_sharded = parallel.decode_context_parallel_size > 1
+        if self.layers != [*expected] or len(self._caches) != len(expected) or is_sharded:
+            return False
+        for group, spec, _, module in self._caches:
+            blocks, caches = self._blocks_of(group, spec), tensors_of(module)
+            has_all = 0 not in blocks and len(blocks) * spec.block_size >= self._length
+            if not (has_all and len(caches) == 1 and hasattr(spec, "num_kv_heads")):
+                return False
+            if read(caches[0], blocks_spanned(self._runner), blocks[:1], spec) is None:
+                return False
+        return True
+
+    def read(self, layer: int) -> Tensor:
+        group, spec, _, module = self._by_layer[layer]
+        (cache,) = tensors_of(module)
+        entries = read(cache, blocks_spanned(self._runner), self._blocks_of(group, spec), spec)
+        assert entries is not None
+        return entries
+
+    def _blocks_of(self, group: int, spec: Any) -> Sequence[int]:
+        return self._blocks[group][: -(-self._length // spec.block_size)]
+
+
+@torch.inference_mode()
+def scrub(runner: Any, to_zero: Sequence[tuple[int, int]]) -> None:
+    """Zero blocks, each given as its KV cache group and its id."""
+    for group in {group for group, _ in to_zero}:
+        blocks = torch.tensor([block for each, block in to_zero if each == group])
+        blocks = blocks.to(runner.device, non_blocking=True)
+        zero_blocks(runner, group, blocks)
+        if runner.vllm_config.kv_transfer_config is not None:
+            blocks.cpu()  # wait: a connector writes into these blocks from outside the stream
 
 
 def zero_blocks(runner: Any, group: int, blocks: Tensor) -> None:

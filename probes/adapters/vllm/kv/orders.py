@@ -6,22 +6,25 @@ A step's orders run before it writes anything, so blocks that were freed meanwhi
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tokensan.probes import Call, Probe, Verdict
+from tokensan.probes import Call, Probe
 from tokensan.probes.adapters.vllm.kv.in_flight import Block
 
 _ATTRIBUTE = "tokensan_orders"
 
 
-class Examination(NamedTuple):
-    verdict: tuple[Any, ...]
-    blocks: tuple[list[int], ...]  # for each KV cache group
-    token_ids: list[int]  # up to the one whose logits were NaN
-    is_plain: bool  # the ids alone make its inputs
-    inherited_tokens: int
+class Watch(NamedTuple):
+    """A recomputation whose steps the workers are to watch for a NaN."""
+
+    number: int  # equal in all the schedulers of an external launcher, unlike the ids
+    request_id: str
+    suspect_id: str
+    length: int
+    blocks: tuple[list[int], ...]  # the suspect's, for each KV cache group
+    adapter_id: int | None
 
 
 class Orders(NamedTuple):
-    examinations: list[tuple[Any, ...]]
+    watches: list[tuple[Any, ...]]
     to_zero: list[Block]
     restarted: list[str]  # requests that will compute their whole prompt again
 
@@ -42,18 +45,8 @@ class OrderBook:
         self._orders = Orders([], [], [])
         setattr(self._pool, _ATTRIBUTE, self)
 
-    def examine(self, request: Any, verdict: Verdict) -> None:
-        length = request.num_prompt_tokens + (verdict.position or 0)
-        if verdict.position is None or not 0 < length <= request.num_tokens:
-            return
-        order = Examination(
-            tuple(verdict),
-            self._cache.get_block_ids(request.request_id),
-            request.all_token_ids[:length],
-            not (request.mm_features or request.prompt_embeds is not None),
-            self.inherited_tokens(request.request_id),
-        )
-        self._orders.examinations.append(tuple(order))
+    def watch(self, order: Watch) -> None:
+        self._orders.watches.append(tuple(order))
 
     def note_restart(self, request_id: str) -> None:
         self._orders.restarted.append(request_id)

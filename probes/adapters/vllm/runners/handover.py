@@ -13,6 +13,7 @@ from tokensan.probes.adapters.vllm import messages, ranks
 from tokensan.probes.adapters.vllm.messages import Answer
 from tokensan.probes.adapters.vllm.ranks import Route
 from tokensan.probes.adapters.vllm.requests import RequestBook
+from tokensan.probes.diagnosis.nan.conclusion import RankReport
 
 POOLED = Site(Event.RESULT, "ModelRunnerOutput.pooler_output")
 PROMPT_LOGPROBS = Site(Event.RESULT, "ModelRunnerOutput.prompt_logprobs_dict")
@@ -26,6 +27,7 @@ _contains_nans = contextvars.ContextVar("tokensan_contains_nans", default=False)
 class Handover:
     def __init__(self, session: Session, book: RequestBook, site: Site, vocab_size: int) -> None:
         self.envelope = messages.Envelope()
+        self.reports: dict[Step, list[tuple[int, RankReport]]] = {}  # on recomputations
         self._session, self._book, self._site, self._vocab_size = session, book, site, vocab_size
         self._stage, self._is_last_stage = ranks.stage(), ranks.is_last_stage()
         self._returns_output = ranks.returns_output()
@@ -115,12 +117,12 @@ class Handover:
                     step.check_result(PROMPT_LOGPROBS, request_id, logprobs, may_be_masked=True)
 
     def _answer(self, step: Step) -> list[Answer]:
-        verdicts = self._session.collect(step)
+        verdicts, reports = self._session.collect(step), self.reports.pop(step, ())
         # The first output always answers, or the scheduler warns that nobody guards it.
-        if not verdicts and self._has_answered:
+        if not (verdicts or reports) and self._has_answered:
             return []
         self._has_answered = True
-        return [Answer(self._stage, [self._with_consequences(each) for each in verdicts])]
+        return [Answer(self._stage, [self._with_consequences(each) for each in verdicts], reports)]
 
     def _with_consequences(self, verdict: Verdict) -> Verdict:
         """Have a step computed again if its verifier may accept a substitute too readily."""

@@ -60,6 +60,7 @@ def model_inputs(call: Call, worker: Worker, step: Step) -> None:
         sequence_lengths=worker.sequence_lengths,
     )
     ids = runner.input_ids.gpu[: call["total_num_scheduled_tokens"]]
+    worker.watcher.ends = rows.ends
     step.check_inputs(INPUTS, ids, worker.vocab_size, rows)
     worker.handover.after_inputs(step)
 

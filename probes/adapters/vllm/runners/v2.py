@@ -79,6 +79,7 @@ def _check_inputs(batch: Any, worker: Worker, step: Step, check: Callable[..., N
         no_draft=v2_drafters.no_draft(worker) if has_drafts else 0,
         sequence_lengths=batch.seq_lens,
     )
+    worker.watcher.ends = rows.ends
     check(INPUTS, batch.input_ids[: batch.num_tokens], worker.vocab_size, rows)
     worker.handover.after_inputs(step)
 

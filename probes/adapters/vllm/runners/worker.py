@@ -1,5 +1,6 @@
 """The life of a step in a vLLM worker, which is the same under both model runners."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,19 +19,23 @@ from tokensan.probes import (
     Step,
     contained,
     current_step,
+    dispensable,
 )
 from tokensan.probes.adapters.vllm import messages, ranks
-from tokensan.probes.adapters.vllm.kv import evidence
-from tokensan.probes.adapters.vllm.kv.orders import Orders
+from tokensan.probes.adapters.vllm.kv import layouts
+from tokensan.probes.adapters.vllm.kv.orders import Orders, Watch
+from tokensan.probes.adapters.vllm.nans.watcher import Watcher
 from tokensan.probes.adapters.vllm.requests import RequestBook
 from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
 from tokensan.probes.adapters.vllm.runners.handover import NAN_PROBE, Handover
+from tokensan.probes.adapters.vllm.weights import changes
+from tokensan.probes.adapters.vllm.weights.changes import WeightChanges
 
 HIDDEN_STATES = Site(Event.HIDDEN_STATES, "GPUModelRunner.execute_model")
 
 _GPU_WORKER = "vllm.v1.worker.gpu_worker"
 _ATTRIBUTE = "tokensan_worker"
-_scrub = contained("KV scrubbing", evidence.scrub)
+_scrub = contained("KV scrubbing", layouts.scrub)
 
 
 class Worker:
@@ -68,7 +73,8 @@ class Worker:
         self.drafter_passes = 0
 
         self._book = RequestBook(model)
-        self._examiner = evidence.new_examiner()
+        self.watcher = Watcher(runner)
+        self.weights = WeightChanges(runner)
         self._stages = stages | {Stage.OUTPUT} if stages and returns_output else stages
         self.session = adapter.session(
             runner,
@@ -95,8 +101,8 @@ class Worker:
         envelope = messages.read_envelope(scheduler_output)
         self.orders = Orders(*envelope.orders) if envelope.orders else None
         if self.orders is not None:
-            with self.session.dummy:
-                evidence.examine(self.orders, self.runner, self._examiner)
+            for fields in self.orders.watches:
+                self.watcher.add(Watch(*fields))
             if self.runner.vllm_config.kv_transfer_config is None:
                 self.scrub()
         scheduled = scheduler_output.num_scheduled_tokens
@@ -110,6 +116,8 @@ class Worker:
         is_decode = _is_decode(scheduler_output) if self.session.stages.is_open else None
         step = self.step = self.session.step(stamp=envelope.stamp, is_decode=is_decode)
         step.memo = self
+        if self.weights.are_in_doubt:
+            self.weights.before_step(step, scheduler_output)
         for new in scheduler_output.scheduled_new_reqs:
             self.arrivals.check(step, new)
         if step.watched:
@@ -129,7 +137,7 @@ class Worker:
     def scrub(self) -> None:
         """Zero the blocks that this step's orders name, unless that has been done."""
         if self.orders is not None:
-            _scrub(self.orders, self.runner)
+            _scrub(self.runner, self.orders.to_zero)
             self.orders = self.orders._replace(to_zero=[])
 
 
@@ -175,6 +183,7 @@ def step_probes(runner_module: str) -> list[Probe]:
             optional=True,
         ),
         NAN_PROBE,
+        *changes.PROBES,
     ]
 
 
@@ -183,9 +192,12 @@ def worker_of(owner: Any) -> Worker | None:
     return getattr(getattr(owner, "model_runner", owner), _ATTRIBUTE, None)
 
 
-def _new_step(call: Call) -> Step | None:
-    if worker := getattr(call["self"], _ATTRIBUTE, None):
-        worker.begin(call["scheduler_output"])
+def _new_step(call: Call) -> contextlib.AbstractContextManager[Any] | None:
+    if worker := worker_of(call["self"]):
+        worker.begin(output := call["scheduler_output"])
+        if worker.watcher.watched and (due := worker.watcher.in_step(output)) and worker.step:
+            call.memo = due
+            return worker.watcher.watching(worker.step, output, due)
     return _same_step(call)
 
 
@@ -201,6 +213,11 @@ def _dummy_run(call: Call) -> Step | None:
 
 @in_step
 def _end_forward_pass(call: Call, worker: Worker, step: Step) -> None:
+    if call.memo:
+        with dispensable("the search for a NaN's origin"):
+            worker.handover.reports[step] = worker.watcher.reports(
+                worker.scheduler_output, call.memo
+            )
     call.result = worker.handover.after_forward(step, call.result, worker.scheduler_output)
 
 

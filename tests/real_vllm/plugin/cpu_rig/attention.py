@@ -20,6 +20,7 @@ class RigMetadata:
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
     causal: bool
+    num_decode_tokens = 0  # MLA's layer reads it, for context parallelism
 
 
 class RigBuilder(backend.AttentionMetadataBuilder):

@@ -73,8 +73,6 @@ class Planter:
             return
         states = output[0] if isinstance(output, tuple) else output
         request_ids, starts, positions = self.layout()
-        if len(states) < starts[len(request_ids)]:  # not a step: tokensan replays one token
-            return
         positions = positions if positions.dim() == 1 else positions[0]
         for row, fault in self.rows_with(kind, request_ids):
             for token in range(starts[row], starts[row + 1]):

@@ -66,8 +66,14 @@ class RigPlatform(Platform):
         return torch.cuda.current_stream()
 
     @classmethod
-    def get_attn_backend_cls(cls, *args, **kwargs):
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **kwargs):
+        if attn_selector_config.use_mla:
+            return "cpu_rig.latent_attention.RigLatentBackend"
         return "cpu_rig.attention.RigBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, selector_config):
+        return importlib.import_module("cpu_rig.latent_attention").NoPrefillKernel
 
     @classmethod
     def get_punica_wrapper(cls):

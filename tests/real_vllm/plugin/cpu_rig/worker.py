@@ -1,6 +1,7 @@
 """vLLM's GPU worker with the stock model runner, on the CPU."""
 
 import contextlib
+import importlib
 import os
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,7 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.utils.torch_utils import set_random_seed  # noqa: E402
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
 
-from cpu_rig import compiler, cuda_kernels, faults, graphs  # noqa: E402
+from cpu_rig import compiler, cuda_kernels, faults, graphs, sleeping  # noqa: E402
 
 KV_CACHE_BYTES = 64 << 20
 
@@ -29,6 +30,9 @@ class RigWorker(gpu_worker.Worker):
         # Slow under the interpreter, so only where compilation and capture need it, or on request.
         self.warms_up = "CPU_RIG_WARM_UP" in os.environ or not self.model_config.enforce_eager
         cuda_kernels.install()
+        if hasattr(self.model_config.hf_text_config, "moe_intermediate_size"):
+            importlib.import_module("cpu_rig.experts").install()
+        self._sleep_mode_backend = sleeping.Sleeping(self)
         if not self.model_config.enforce_eager:
             compiler.install()
             graphs.install()
