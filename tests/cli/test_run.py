@@ -4,14 +4,13 @@ import pty
 import select
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import urllib.request
 
 import psutil
 import pytest
 
+from tests.support.scrape import free_port, scrape
 from tests.support.wrapped import (
     FAULTS,
     TIMEOUT,
@@ -231,9 +230,7 @@ def test_an_unwritable_folder_falls_back_to_a_temporary_one(tmp_path):
 
 
 def test_with_no_room_anywhere_metrics_the_report_and_status_70_still_work(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     program = python(
         FAULTS,
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
@@ -243,12 +240,7 @@ def test_with_no_room_anywhere_metrics_the_report_and_status_70_still_work(tmp_p
     )
 
     def counted():
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with direct.open(f"http://127.0.0.1:{port}/metrics") as response:
-                lines = response.read().decode().splitlines()
-        except OSError:
-            return False
+        lines = scrape(port).splitlines()
         return any('site="sampler_output"' in line and line.endswith(" 50.0") for line in lines)
 
     with running(wrapped(program, "--metrics-port", port), tmp_path, TMPDIR=tmp_path) as run:

@@ -1,8 +1,6 @@
 """A real server process, through the official `openai` client and the generated gRPC stub."""
 
 import json
-import urllib.error
-import urllib.request
 
 import grpc
 import openai
@@ -10,6 +8,7 @@ import pytest
 from smg_grpc_proto import vllm_engine_pb2 as messages
 from smg_grpc_proto import vllm_engine_pb2_grpc as service
 
+from tests.support.client import fetch
 from tests.support.engine import BYSTANDER, TRIGGER, generate, new_engine, server
 from tests.support.wrapped import wait_until
 
@@ -138,11 +137,9 @@ def test_bad_input_is_refused_with_its_cause(served, body, status, cause):
 
 @pytest.mark.parametrize("body", [b"{", b"[]", b"\xff", b"[" * 5000])
 def test_a_body_that_is_no_json_object_is_refused(served, body):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with pytest.raises(urllib.error.HTTPError) as refused:
-        opener.open(f"{served.url}/v1/chat/completions", body)
-    assert refused.value.code == 400
-    assert "JSON" in json.load(refused.value)["error"]["message"]
+    with fetch(served.port, "/v1/chat/completions", body) as refused:
+        assert refused.status == 400
+        assert "JSON" in json.load(refused)["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

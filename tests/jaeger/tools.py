@@ -1,16 +1,17 @@
 """A real Jaeger and a real Chromium, both kept to 127.0.0.1."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
 import subprocess
 from pathlib import Path
 
-import requests
 from playwright.sync_api import sync_playwright
 
-from tests.support.wrapped import TIMEOUT, wait_until
+from tests.support.client import fetch, page
+from tests.support.wrapped import wait_until
 
 _TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 _FOLDERS = (_TOOLS / "jaeger/bin", _TOOLS / "promtool/usr/bin", os.environ["PATH"])
@@ -54,6 +55,7 @@ class Jaeger(contextlib.ExitStack):
         flags = (*_TCP_FLAGS, *_OTLP_FLAGS, *_UDP_FLAGS)
         places = _free_addresses([flag for flag in flags if f"--{flag} " in known])
         self.url = f"http://{places['query.http-server.host-port']}"
+        self._port = self.url.rpartition(":")[2]
         self.variables = {
             "OTEL_TRACES_EXPORTER": "zipkin",
             "OTEL_EXPORTER_ZIPKIN_ENDPOINT": (
@@ -69,26 +71,19 @@ class Jaeger(contextlib.ExitStack):
         )
         self.callback(self.process.wait)
         self.callback(self.process.kill)
-        self._session = self.enter_context(requests.Session())
-        self._session.trust_env = False
         try:
-            wait_until(lambda: self.process.poll() is not None or self._answers())
+            wait_until(lambda: self.process.poll() is not None or page(self._port, "/api/services"))
             assert self.process.poll() is None, log.read_text()
         except BaseException:
             self.close()
             raise
 
     def get(self, path, **query):
-        response = self._session.get(f"{self.url}/api/{path}", params=query, timeout=TIMEOUT)
-        return response.json()["data"] or []
+        with fetch(self._port, f"/api/{path}", query=query) as response:
+            return json.load(response)["data"] or []
 
     def search(self, service, **query):
         return self.get("traces", service=service, limit=100, **query)
-
-    def _answers(self):
-        with contextlib.suppress(requests.ConnectionError):
-            self.get("services")
-            return True
 
 
 def _free_addresses(flags):

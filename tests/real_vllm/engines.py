@@ -1,17 +1,13 @@
 """Offline engines in a rig, forked from a process that has already imported vLLM."""
 
-import contextlib
-import os
-import signal
-import socket
 import tempfile
-import time
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tests.real_vllm.rig import PATIENCE, Trace, engine_options, importable_from_checkout, stop
+from tests.real_vllm.rig import PATIENCE, Trace, engine_options
+from tests.support import fork_server
 
+FORKED = "tests.real_vllm.inside.forked_engine"
 OFFLINE = "tests.real_vllm.inside.offline"
 
 
@@ -35,34 +31,14 @@ class Sample:
     embedding: list[float] = field(default_factory=list)
 
 
-class ForkServer:
-    """The parent of a rig's engines: under `tokensan run` if `wrapped`, else stock vLLM."""
+class ForkServer(fork_server.ForkServer):
+    """The parent of a rig's engines: under `tokensan run` if `wrapped`, else stock."""
 
-    def __init__(self, rig, folder, wrapped):
-        self.rig = rig
-        self.folder = Path(folder)
-        self.log = self.folder / "fork-server.log"
-        command = [rig.program("python")]
-        command += importable_from_checkout("tests.real_vllm.inside.fork_server")
-        if wrapped:
-            command = [rig.program("tokensan"), "run", "--", *command]
-        self.process = rig.start(command, self.folder, self.log, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-
-    def connect(self):
-        deadline = time.monotonic() + PATIENCE
-        folder = os.open(self.folder, os.O_RDONLY)  # A socket's path must be short.
-        try:
-            while self.process.poll() is None and time.monotonic() < deadline:
-                with socket.socket(socket.AF_UNIX) as client:
-                    if client.connect_ex(f"/proc/self/fd/{folder}/socket") == 0:
-                        return Connection(client.detach())
-                time.sleep(0.2)
-        finally:
-            os.close(folder)
-        raise RuntimeError(f"the fork server did not start:\n{self.log.read_text()}")
-
-    def close(self):
-        stop(self.process)
+    def __init__(self, rig, folder, wrapped, module=FORKED, **variables):
+        self.rig, self.folder = rig, Path(folder)
+        python = [rig.program("tokensan"), "run", "--"] * wrapped + [rig.program("python")]
+        variables = rig.environment(folder, VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
+        super().__init__(python, module, self.folder / "fork-server.log", cwd=folder, env=variables)
 
 
 class Engine:
@@ -78,12 +54,7 @@ class Engine:
         environment = {"CPU_RIG_SCRATCH": str(self.folder), **(environment or {})}
         if policy:
             environment |= {"TOKENSAN_POLICY": policy, "TOKENSAN_TRACE_DIR": str(self.trace.folder)}
-        self.connection = parent.connect()
-        try:
-            self.connection.send((str(self.log), environment, self.options))
-            self.pid = self.connection.recv()
-        except (EOFError, OSError):
-            raise RuntimeError(f"the fork server ended:\n{parent.log.read_text()}") from None
+        self.pid, self.connection = parent.fork(self.log, environment, self.options)
         self._answer()
 
     def call(self, function, **arguments):
@@ -102,8 +73,7 @@ class Engine:
     def close(self):
         if self.alive:
             self.alive = False
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+            fork_server.kill_group(self.pid)
             self.connection.close()
 
     def _answer(self):

@@ -3,15 +3,15 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.real_vllm import checkpoints, drafter_checkpoints
+from tests.support.client import PATIENCE
+from tests.support.fork_server import kill_group
 from tests.support.rigs import CHECKOUT, RIGS
 
-PATIENCE = 400  # Seconds. Only a hang, never a slow machine, should use it up.
 DRAFT_TOKENS = 4
 # vLLM's own choice of compile mode and graphs, with few shapes to capture.
 COMPILED = {
@@ -178,8 +178,7 @@ def stop(process):
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(30)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    kill_group(process.pid)
     process.wait()
 
 

@@ -1,12 +1,11 @@
 """Real vLLM server processes in a rig, and clients for them."""
 
+import contextlib
 import json
 import re
 import socket
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,8 +21,7 @@ from tests.real_vllm.rig import (
     importable_from_checkout,
     stop,
 )
-
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from tests.support.client import fetch, free_port, messages, page
 
 
 @dataclass
@@ -54,7 +52,7 @@ class Server:
         self.folder = Path(folder)
         self.log = self.folder / "server.log"
         self.trace = Trace(self.rig, self.folder / "trace")
-        self.port = _free_port()
+        self.port = free_port()
         environment = runner.environment | (environment or {})
         options = engine_options(**options) | {"host": "127.0.0.1", "port": self.port}
         command = self.command(options)
@@ -84,11 +82,9 @@ class Server:
         return self.process.wait(PATIENCE)
 
     def healthy(self):
-        try:
-            with self._open("/health") as response:
-                return response.status == 200
-        except OSError:
-            return False
+        with contextlib.suppress(OSError), self._open("/health") as response:
+            return response.status == 200
+        return False
 
     def listening_addresses(self):
         processes = psutil.Process(self.process.pid).children(recursive=True)
@@ -99,14 +95,10 @@ class Server:
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
         with self._open(path, {**body, "return_token_ids": True}, **headers) as response:
             reply = Reply(response.status)
-            if response.status == 200 and body.get("stream"):
-                for line in response:
-                    if line.startswith(b"data: {"):
-                        reply.take(json.loads(line.removeprefix(b"data: ")))
-                        if first_token:
-                            first_token.set()
-            else:
-                reply.take(json.load(response))
+            for message in messages(response):
+                reply.take(message)
+                if first_token:
+                    first_token.set()
         reply.ended_at = time.monotonic()
         return reply
 
@@ -126,8 +118,7 @@ class Server:
 
     def metric(self, name, label=""):
         """The sum of a Prometheus metric's series, or of those that have the label."""
-        with self._open("/metrics") as response:
-            series = re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
+        series = re.findall(rf"^{name}{{(.*)}} (\S+)$", page(self.port, "/metrics"), re.MULTILINE)
         assert series, f"the server has no metric {name}"
         return sum(float(value) for labels, value in series if label in labels)
 
@@ -139,15 +130,7 @@ class Server:
             time.sleep(0.1)
 
     def _open(self, path, body=None, **headers):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}{path}",
-            body and json.dumps(body).encode(),
-            {"Content-Type": "application/json", **headers},
-        )
-        try:
-            return _direct.open(request, timeout=PATIENCE)
-        except urllib.error.HTTPError as response:
-            return response
+        return fetch(self.port, path, body, **headers)
 
 
 class GrpcServer(Server):
@@ -178,9 +161,3 @@ class GrpcServer(Server):
         )
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout.splitlines()[-1])
-
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

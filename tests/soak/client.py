@@ -1,10 +1,8 @@
 """Sends one of the soak's calls, and hangs up on it if that is its lot."""
 
-import contextlib
-import http.client
-import json
-import select
 from dataclasses import dataclass, field
+
+from tests.support.client import CUT_OFF, TIMED_OUT, fetch, messages
 
 PATIENCE = 120  # seconds of silence that count as a stall
 
@@ -30,27 +28,18 @@ def send(port, call):
     reply = Reply()
     path = "/v1/chat/completions" if call.is_chat else "/v1/completions"
     asked = {"return_token_ids": True, "stream_options": {"include_usage": True}}
-    body = json.dumps({**call.body, **asked, "request_id": call.name})
-    connection = http.client.HTTPConnection("127.0.0.1", port, PATIENCE)
-    try:
-        with contextlib.closing(connection):
-            connection.request("POST", path, body, {"Content-Type": "application/json"})
-            _read(connection, call, reply)
-    except (OSError, http.client.HTTPException) as error:
-        reply.end = type(error).__name__
-    return reply
-
-
-def _read(connection, call, reply):
+    body = {**call.body, **asked, "request_id": call.name}
     is_stream, patience = call.body["stream"], call.hang_up_after
     is_impatient = patience is not None and not is_stream
-    if is_impatient and not select.select([connection.sock], [], [], patience / 100)[0]:
-        reply.end = "hung up"
-        return
-    with connection.getresponse() as response:
-        lines = (line.removeprefix(b"data: ") for line in response)
-        for number, line in enumerate(line for line in lines if line.startswith(b"{")):
-            reply.add(json.loads(line))
-            if is_stream and number == patience and reply.end is None:
-                reply.end = "hung up"
-                return
+    timeout = max(patience / 100, 0.001) if is_impatient else PATIENCE
+    try:
+        with fetch(port, path, body, timeout=timeout) as response:
+            for number, part in enumerate(messages(response)):
+                reply.add(part)
+                if is_stream and number == patience and reply.end is None:
+                    reply.end = "hung up"
+                    break
+    except CUT_OFF as error:
+        has_hung_up = is_impatient and isinstance(error, TIMED_OUT)
+        reply.end = "hung up" if has_hung_up else type(error).__name__
+    return reply

@@ -3,8 +3,10 @@
 It guards as `tokensan run` does, and leaves the process that runs the tests untouched.
 """
 
-import multiprocessing
+import atexit
+import functools
 import os
+import pickle
 import sys
 import tempfile
 import traceback
@@ -12,23 +14,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tests.support.fork_server import ForkServer, kill_group
 from tests.support.wrapped import TIMEOUT, stored
 from tokensan.probes.attaching.activation import activate
 from tokensan.tracer.records import is_hop
-from tokensan.tracer.settings import settings
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "structlog",
-        "tokensan.engine.core",
-        "torch._dynamo",
-        "torch._inductor.compile_fx",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+PRELOADED = [
+    "pytest",
+    "structlog",
+    "tokensan.engine.core",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+]
 
 
 @dataclass
@@ -53,32 +52,42 @@ class Run:
 
 def forked(function, *args, policy=None, path=(), **variables):
     """Calls a module's `function(*args)`, guarded if there is a policy."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         if policy:
             variables |= {"TOKENSAN_POLICY": policy, "TOKENSAN_TRACE_DIR": folder}
-        ours, theirs = _context.Pipe()
-        process = _context.Process(target=_child, args=(theirs, function, args, path, variables))
-        process.start()
-        theirs.close()
+        variables = {name: str(value) for name, value in variables.items()}
+        call = (function, args, os.getcwd(), path, "TOKENSAN_POLICY" in variables)
+        pid, child = _parent().fork(None, variables, *call)
         try:
-            assert ours.poll(3 * TIMEOUT), "timed out"
-            return Run(*ours.recv(), stored(Path(folder)))
+            assert child.poll(3 * TIMEOUT), "timed out"
+            return Run(*child.recv(), stored(Path(folder)))
         finally:
-            process.kill()
-            process.join()
+            kill_group(pid)
+            child.close()
 
 
-def _child(connection, function, args, path, variables):
+@functools.cache
+def _parent():
+    parent = ForkServer([sys.executable], __name__)
+    atexit.register(parent.close)
+    return parent
+
+
+def preload():
+    for name in PRELOADED:
+        __import__(name)
+
+
+def main(connection, function, args, folder, path, is_guarded):
     import torch
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    os.chdir(folder)
     sys.path += path
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    if "TOKENSAN_POLICY" in variables:
-        settings.cache_clear()
+    if is_guarded:
         activate()
-    try:
-        connection.send((function(*args), None, None))
+    try:  # `send` would share a tensor's memory with a process that is about to end.
+        connection.send_bytes(pickle.dumps((function(*args), None, None)))
     except Exception as error:
-        connection.send((None, error, traceback.format_exc()))
+        connection.send_bytes(pickle.dumps((None, error, traceback.format_exc())))

@@ -1,25 +1,15 @@
 """Reads the metrics of a supervisor that a test started."""
 
-import socket
-import urllib.request
-
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import client
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+free_port = client.free_port
 
 
 def scrape(port):
     """The page, which is empty until the port is open."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=60) as response:
-            return response.read().decode()
-    except OSError:
-        return ""
+    return client.page(port, "/metrics")
 
 
 def total(page, name, **labels):

@@ -9,13 +9,12 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
+
+from tests.support.client import fetch
 
 FIRST, SECOND = "10.77.0.1", "10.77.0.2"
 ON_THE_SECOND = ["ip", "netns", "exec", "second"]
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def lay_the_cable():
@@ -31,14 +30,8 @@ def lay_the_cable():
 
 
 def ask(path, body=None):
-    data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-    try:
-        response = _direct.open(
-            urllib.request.Request(f"http://127.0.0.1:8000{path}", data, headers)
-        )
-    except urllib.error.HTTPError as error:
-        response = error
-    return response.status, response.read().decode()
+    with fetch(8000, path, body) as response:
+        return response.status, response.read().decode()
 
 
 def main():
