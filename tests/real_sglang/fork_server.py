@@ -1,32 +1,15 @@
-"""Runs in the rig: imports SGLang once, then forks an HTTP server for each line of its input.
+"""Runs in the rig, under a `ForkServer`: one HTTP server."""
 
-A line is the JSON of [log path, environment, flags], and its answer is the server's process id.
-"""
-
-import contextlib
-import gc
-import json
 import multiprocessing
 import os
-import signal
-import sys
-import traceback
 from types import SimpleNamespace
 
 
-def serve(log, environment, flags):
+def main(_connection, flags):
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
 
-    os.setsid()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.environ.update(environment)
-    if settings := sys.modules.get("tokensan.tracer.settings"):
-        settings.settings.cache_clear()
-    if "CPU_RIG_LOG_HOST_READS" in environment:
+    if "CPU_RIG_LOG_HOST_READS" in os.environ:
         log_host_reads()
     run_server(prepare_server_args(flags))
 
@@ -46,9 +29,7 @@ def log_host_reads():
     Scheduler.run_event_loop = run_watched
 
 
-def main():
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+def preload():
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
@@ -57,20 +38,3 @@ def main():
     # SGLang asks for `spawn`, with which each of its processes would import it again.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
-    gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    for line in sys.stdin:
-        if pid := os.fork():
-            print(pid, file=answers)
-            continue
-        try:
-            serve(*json.loads(line))
-        except BaseException:
-            traceback.print_exc()
-        with contextlib.suppress(OSError):
-            os.killpg(os.getpid(), signal.SIGKILL)
-        os._exit(1)
-
-
-if __name__ == "__main__":
-    main()

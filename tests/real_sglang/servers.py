@@ -2,22 +2,21 @@
 
 import contextlib
 import itertools
-import json
 import os
-import signal
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from pathlib import Path
 from threading import Event
 
 import psutil
 
 from tests.real_vllm import checkpoints, servers
-from tests.real_vllm.rig import PATIENCE, Rig, Trace, as_flags, importable_from_checkout, stop
+from tests.real_vllm.engines import ForkServer
+from tests.real_vllm.rig import PATIENCE, Rig, Trace, as_flags
+from tests.support.client import CUT_OFF, free_port, messages
+from tests.support.fork_server import kill_group
 from tests.support.rigs import RIGS
 
 RIG = Rig("sglang")
@@ -113,36 +112,6 @@ class Reply:
             self.status = error.get("status_code") or error.get("code") or 200
 
 
-class ForkServer:
-    """The parent of servers: under `tokensan run` if `wrapped`, else stock SGLang."""
-
-    def __init__(self, folder, wrapped):
-        self.folder = Path(folder)
-        self.log = self.folder / "fork-server.log"
-        wrapper = [RIG.program("tokensan"), "run", "--"] * wrapped
-        module = importable_from_checkout("tests.real_sglang.fork_server")
-        with open(self.log, "wb") as log:
-            self.process = subprocess.Popen(
-                [*wrapper, RIG.program("python"), *module],
-                cwd=folder,
-                env=RIG.environment(folder, **environment(folder)),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                start_new_session=True,
-            )
-
-    def fork(self, *arguments):
-        print(json.dumps(arguments), file=self.process.stdin, flush=True)
-        answer = self.process.stdout.readline()
-        assert answer, self.log.read_text()
-        return int(answer)
-
-    def close(self):
-        stop(self.process)
-
-
 class Server:
     """One HTTP server, guarded if it has a policy. `launch` starts it and gives its process id."""
 
@@ -152,7 +121,7 @@ class Server:
     def __init__(self, launch, folder, policy=None, variables=None, **options):
         self.folder = Path(tempfile.mkdtemp(prefix="server-", dir=folder))
         self.log, self.trace = self.folder / "server.log", Trace(RIG, self.folder / "trace")
-        self.port = servers._free_port()
+        self.port = free_port()
         ranks = options.get("tp_size", 1) * options.get("pp_size", 1)
         variables = environment(self.folder, ranks) | (variables or {})
         if policy:
@@ -182,14 +151,12 @@ class Server:
 
     def generate(self, body, begun=None):
         reply = Reply()
-        with contextlib.suppress(OSError, HTTPException), self._open("/generate", body) as response:
+        with contextlib.suppress(*CUT_OFF), self._open("/generate", body) as response:
+            for message in messages(response):
+                reply.take(message)
+                begun and begun.set()
             if response.status != 200 or not body["stream"]:
-                reply.take(json.load(response))
                 reply.status = response.status
-            for line in response:
-                if line.startswith(b"data: {"):
-                    reply.take(json.loads(line.removeprefix(b"data: ")))
-                    begun and begun.set()
         return reply
 
     def run(self, first, *others):
@@ -219,8 +186,7 @@ class Server:
         return False
 
     def close(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        kill_group(self.pid)
 
 
 @contextlib.contextmanager
@@ -231,9 +197,10 @@ def forking(folder):
 
         def start(policy=None, **options):
             if (wrapped := bool(policy)) not in parents:
-                parents[wrapped] = ForkServer(tempfile.mkdtemp(dir=folder), wrapped)
+                home, module = tempfile.mkdtemp(dir=folder), "tests.real_sglang.fork_server"
+                parents[wrapped] = ForkServer(RIG, home, wrapped, module, **environment(home))
                 cleanup.callback(parents[wrapped].close)
-            server = Server(parents[wrapped].fork, folder, policy, **options)
+            server = Server(lambda *how: parents[wrapped].fork(*how)[0], folder, policy, **options)
             return cleanup.enter_context(contextlib.closing(server))
 
         yield start
