@@ -15,6 +15,9 @@ PRELOADED = [
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.qwen3",
     "compressed_tensors",
+    # Each engine would import these as it starts, which takes up to 1.5 s.
+    "vllm.compilation.backends",
+    "vllm.entrypoints.common.cli_args",
 ]
 
 
@@ -23,7 +26,7 @@ def preload():
         try:
             __import__(name)
         except ModuleNotFoundError as error:
-            if error.name != name:
+            if not name.startswith(error.name):  # Some are not in every version.
                 raise
 
 
