@@ -37,20 +37,27 @@ def test_each_problem_is_named_and_fails_the_check(tmp_path):
     assert result.stdout.endswith("2 problems found\n")
 
 
+AS_ADAPTER = "attach = Adapter('theirs', PROBES)"
+AS_FUNCTION = "def attach(module): Adapter('theirs', PROBES)(module)"
+MISSPELT = ("'colorsys', 'rgb_to_hvs'", "colorsys has no function rgb_to_hvs")
+OTHER_PROBES = [
+    ("'colorsys', 'rgb_to_hsv'", None),
+    ("'coloursys', 'rgb_to_hsv'", "coloursys is not imported"),
+    ("'colorsys', 'rgb_to_hsv', needs=('ONE_FIFTH',)", "colorsys has no ONE_FIFTH"),
+]
+
+
 @pytest.mark.parametrize(
-    "attach", ["attach = Adapter('theirs', PROBES)", "def attach(module): put_on(PROBES, module)"]
-)
-@pytest.mark.parametrize(
-    ("probe", "problem"),
+    ("attach", "probe", "problem"),
     [
-        ("'colorsys', 'rgb_to_hsv'", None),
-        ("'colorsys', 'rgb_to_hvs'", "colorsys has no function rgb_to_hvs"),
-        ("'coloursys', 'rgb_to_hsv'", "coloursys is not imported"),
-        ("'colorsys', 'rgb_to_hsv', needs=('ONE_FIFTH',)", "colorsys has no ONE_FIFTH"),
+        (AS_FUNCTION, *MISSPELT),
+        *((AS_ADAPTER, *each) for each in OTHER_PROBES),
+        pytest.param(AS_ADAPTER, *MISSPELT, marks=pytest.mark.wide),
+        *(pytest.param(AS_FUNCTION, *each, marks=pytest.mark.wide) for each in OTHER_PROBES),
     ],
 )
 def test_a_misspelt_probe_of_another_package_fails_the_check(tmp_path, attach, probe, problem):
-    source = "from tokensan.probes import Adapter, Probe, attach as put_on\n"
+    source = "from tokensan.probes import Adapter, Probe\n"
     install_adapter(tmp_path, "colorsys", f"{source}PROBES = [Probe('mine', {probe})]\n{attach}")
     result = finish([*TOKENSAN, "doctor", "--check"], tmp_path, PYTHONPATH=tmp_path)
     expected = f"does not attach: mine: {problem}" if problem else "attaches"
