@@ -37,9 +37,9 @@ test-vllm: $(READY)
 	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0
 	$(BIN)/pytest $(IN_PARALLEL) tests/real_vllm -m 'not wide'
 
-test-wide: $(READY)
+test-wide: jaeger-tools
 	$(PYTHON) -m tests.support.rigs
-	$(BIN)/pytest $(IN_PARALLEL) tests/engine tests/real_vllm tests/real_sglang -m wide
+	$(BIN)/pytest $(IN_PARALLEL) $(wildcard tests/*/ tests/test_*.py) -m wide
 	NEWEST_RIG=0.35.0 $(BIN)/pytest $(IN_PARALLEL) $(DIFFERENTIAL) -k 'not 0.17.1 and not offloading'
 
 test-newest: $(READY)

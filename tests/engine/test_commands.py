@@ -61,7 +61,9 @@ def test_a_missing_extra_is_named(monkeypatch, command):
     assert "needs the extra `engine` (llguidance not found)" in tokensan(*command).output
 
 
-@pytest.mark.parametrize("defect", ["recovered-tail", "async-output"])
+@pytest.mark.parametrize(
+    "defect", [pytest.param("recovered-tail", marks=pytest.mark.wide), "async-output"]
+)
 def test_a_wrapped_server_contains_a_defect_when_findings_come_late(model, tmp_path, defect):
     flags = defect_flags(model, defect)
     with server(model, tmp_path, *flags, policy="drop", TOKENSAN_BACKEND="triton") as running:

@@ -176,7 +176,11 @@ def _real(name):
     ("name", "options"),
     [
         (SMALL, {}),
-        (SMALL, {"speculative_method": "ngram", "async_scheduling": False}),
+        pytest.param(
+            SMALL,
+            {"speculative_method": "ngram", "async_scheduling": False},
+            marks=pytest.mark.wide,
+        ),
         pytest.param(LARGER, DRAFTED, marks=pytest.mark.wide),
         pytest.param(LARGER, DRAFTED | {"async_scheduling": False}, marks=pytest.mark.wide),
     ],

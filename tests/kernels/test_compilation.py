@@ -14,7 +14,14 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 @pytest.mark.parametrize(
-    "target", [("cuda", "70"), ("cuda", "80"), ("cuda", "90"), ("hip", "gfx942")], ids="-".join
+    "target",
+    [
+        ("cuda", "70"),
+        pytest.param(("cuda", "80"), marks=pytest.mark.wide),
+        pytest.param(("cuda", "90"), marks=pytest.mark.wide),
+        ("hip", "gfx942"),
+    ],
+    ids="-".join,
 )
 def test_every_kernel_compiles_and_the_guards_only_in_their_trials(tmp_path, target):
     script = Path(__file__).with_name("compile_for.py")

@@ -20,6 +20,7 @@ CHAIN = [
 ]
 
 
+@pytest.mark.wide
 def test_one_request_stops_a_stock_server_with_exit_status_0(tmp_path):
     with Server(V1_17, tmp_path, **ADVISORY) as server:
         streamed, faulty = server.complete_beside(long_bystander(), trigger_a())
@@ -84,6 +85,7 @@ class TestDropOverHttp:
         assert tokens == alone(V1_17, long_bystander())
 
 
+@pytest.mark.wide  # test_packaging.py installs from a git URL too.
 def test_an_install_from_a_git_url_guards_a_bfloat16_server(tmp_path):
     installed = tmp_path / "installed"
     pip = [V1_17.rig.program("python"), "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
@@ -108,6 +110,7 @@ def overlapping_requests():
     }
 
 
+@pytest.mark.wide
 def test_one_request_stops_a_stock_grpc_server(tmp_path):
     with GrpcServer(V1_17, tmp_path, drafter="draft_model") as server:
         replies = server.overlap(**overlapping_requests())

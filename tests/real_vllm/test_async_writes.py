@@ -36,6 +36,7 @@ def assert_recorded(trace, faulty, kind):
 @pytest.mark.parametrize("kind", EVENTS)
 class TestAsyncWrite:
     @pytest.mark.parametrize("runner", [V1_17, V1_24])
+    @pytest.mark.wide
     def test_stock_vllm_takes_the_id_into_its_history(self, start, runner, kind):
         engine = start(runner, **OPTIONS)
         engine.call("watch_sampling_history")

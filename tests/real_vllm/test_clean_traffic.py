@@ -38,8 +38,8 @@ TRAFFIC = [
         (V1_17, None, "clamp", "auto"),
         (V1_24, "draft_model", "assert", "auto"),
         (V2_24, "eagle", "drop", "auto"),
-        (V2_36, "draft_model", "drop", "auto"),
-        (V2_36, "eagle", "trace", "auto"),
+        pytest.param(V2_36, "draft_model", "drop", "auto", marks=pytest.mark.wide),
+        pytest.param(V2_36, "eagle", "trace", "auto", marks=pytest.mark.wide),
         (V2_36, None, "assert", "triton"),
     ],
 )
@@ -59,9 +59,8 @@ def test_a_crowded_engine_is_left_untouched(start, runner, drafter, policy, back
         assert 0 < accepted < counters["vllm:spec_decode_num_draft_tokens"]
 
 
-@pytest.mark.parametrize(
-    ("runner", "drafter"), [pytest.param(V1_17, "self", marks=pytest.mark.wide), (V2_36, None)]
-)
+@pytest.mark.wide  # test_front_ends.py serves this model.
+@pytest.mark.parametrize(("runner", "drafter"), [(V1_17, "self"), (V2_36, None)])
 def test_a_trained_model_is_left_untouched(start, runner, drafter):
     model = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]

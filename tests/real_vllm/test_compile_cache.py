@@ -43,7 +43,13 @@ def embed(start, runner, cache, tmp_path):
 
 @pytest.mark.parametrize(
     ("runner", "cache"),
-    [(V1_17, "aot"), (V1_17, "piecewise"), (V1_17, "cache_dir"), (V2_24, "aot"), (V2_36, "aot")],
+    [
+        pytest.param(V1_17, "aot", marks=pytest.mark.wide),
+        (V1_17, "piecewise"),
+        (V1_17, "cache_dir"),
+        (V2_24, "aot"),
+        (V2_36, "aot"),
+    ],
 )
 def test_stock_first(embed, cache):
     assert embed() == STOCK | COMPILED

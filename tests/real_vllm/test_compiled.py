@@ -132,6 +132,7 @@ class TestWithMtp(Scenarios):
         assert incident["origin"] == "embed_input_ids_out_of_range"
 
 
+@pytest.mark.wide  # TestWithNoDrafter has the same fault offline.
 def test_a_server_with_no_enforce_eager_contains_a_fault(tmp_path, alone):
     neighbour, faulty = bystander(max_tokens=40), planted("input", SMALL_VOCAB)
     with Server(V2_36, tmp_path, "drop", environment=DEVICE_PATH, **COMPILED) as server:

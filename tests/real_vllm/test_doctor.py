@@ -6,7 +6,9 @@ from tests.real_vllm.rig import PATIENCE, Rig
 
 
 @pytest.mark.parametrize(
-    ("version", "runners"), [("0.17.1", ["V1", "V2"]), ("0.36.0", ["V2"])], ids=["0.17.1", "0.36.0"]
+    ("version", "runners"),
+    [pytest.param("0.17.1", ["V1", "V2"], marks=pytest.mark.wide), ("0.36.0", ["V2"])],
+    ids=["0.17.1", "0.36.0"],
 )
 def test_doctor_finds_the_runners_and_every_probe_attachable(tmp_path, version, runners):
     rig = Rig(version)

@@ -20,7 +20,9 @@ def several_modules():
 @pytest.mark.parametrize(
     ("speculator", "options", "kind", "backend"),
     [
-        ("MTPSpeculator", lambda: {"drafter": "mtp"}, "draft", "torch"),
+        pytest.param(
+            "MTPSpeculator", lambda: {"drafter": "mtp"}, "draft", "torch", marks=pytest.mark.wide
+        ),
         ("MultiModuleMTPSpeculator", several_modules, "draft", "triton"),
         ("DFlashSpeculator", lambda: {"drafter": "dflash"}, "query", "triton"),
     ],

@@ -33,7 +33,7 @@ def fail_beside(engine, faulty, traffic, expected):
     return failed, incident
 
 
-@BOTH_RUNNERS
+@pytest.mark.parametrize("runner", [V1_17, pytest.param(V2_36, marks=pytest.mark.wide)])
 def test_lora_adapters_in_one_batch(start, runner):
     options = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
     # Given no adapter, 0.17.1's PyTorch kernels apply the last slot's, which varies by process.
@@ -77,6 +77,7 @@ def test_vision_model_whose_marker_is_past_the_vocabulary(start, runner, backend
     assert fail_beside(engine, beside_markers, traffic, expected)[1]["value"] == -5
 
 
+@pytest.mark.wide  # test_scoreboard.py has it on 0.17.1.
 def test_a_marker_that_reaches_a_text_only_drafter_costs_no_request(start):
     """Nothing is planted: this drafter does not know to mask the markers."""
     asked = bystander(prompt="what is <image> here", image="red", max_tokens=4)

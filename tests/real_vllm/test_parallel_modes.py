@@ -54,6 +54,7 @@ class TestPipeline:
 
         return start_engine
 
+    @pytest.mark.wide
     def test_faults_harm_stock_vllm(self, start_pipeline):
         engine = start_pipeline()
         assert checks.symptom(engine, self.broken_row) == "junk"
@@ -88,6 +89,7 @@ def test_batch_sharded_sampling_is_guarded_on_the_rank_that_has_the_logits(start
 
 @pytest.mark.parametrize("options", [TWO_REPLICAS, IN_LOCKSTEP], ids=["independent", "lockstep"])
 class TestDataParallelServer:
+    @pytest.mark.wide
     def test_a_bad_id_on_one_replica_stops_a_stock_server(self, tmp_path, options):
         with Server(V2_36, tmp_path, **options) as server:
             assert server.complete(planted("sampled", SMALL_VOCAB), replica=1).status == 500

@@ -37,11 +37,11 @@ def case(runner, fault, features, stock, marks=()):
 
 
 CASES = [
-    case(V2_36, "V", "", "IndexError"),
+    case(V2_36, "V", "", "IndexError", pytest.mark.wide),
     case(V2_36, "-1", "", "IndexError"),
     case(V2_36, "2^40", "logprobs", "wild"),
     case(V2_36, "nan-row", "logprobs", "junk"),
-    case(V2_36, "masked-row", "", "junk"),
+    case(V2_36, "masked-row", "", "junk", pytest.mark.wide),
     case(V2_36, "one-inf", "sync", "junk"),
     case(V2_36, "V", "draft logprobs", "junk"),
     case(V2_36, "2^40", "draft logprobs", "wild", pytest.mark.wide),
@@ -50,7 +50,7 @@ CASES = [
     case(V2_36, "garbage", "eagle", "wild", pytest.mark.wide),
     case(V2_36, "masked-row", "eagle logprobs", "junk", pytest.mark.wide),
     case(V2_36, "V", "tp2", "junk"),
-    case(V2_36, "-1", "tp2 draft", "junk"),
+    case(V2_36, "-1", "tp2 draft", "junk", pytest.mark.wide),
     case(V2_36, "nan-row", "tp2", "junk", pytest.mark.wide),
     case(V2_36, "V", "eagle triton", "IndexError"),
     case(V2_36, "one-nan", "triton", "junk"),
@@ -61,16 +61,17 @@ CASES = [
     case(V1_24, "V", "draft", "IndexError"),
     case(V1_24, "-1", "logprobs", "RuntimeError"),
     case(V1_24, "one-nan", "eagle logprobs", "junk"),
-    case(V1_17, "V", "", "IndexError"),
+    case(V1_17, "V", "", "IndexError", pytest.mark.wide),
     case(V1_17, "-1", "draft", "IndexError"),
     case(V1_17, "garbage", "sync logprobs", "RuntimeError"),
     case(V1_17, "masked-row", "eagle", "junk"),
-    case(V1_17, "V", "tp2", "junk"),
+    case(V1_17, "V", "tp2", "junk", pytest.mark.wide),
 ]
 
 
 @pytest.mark.parametrize(("runner", "faulty", "options", "stock", "causes"), CASES)
 class TestPlantedFault:
+    @pytest.mark.wide
     def test_harms_stock_vllm(self, start, alone, runner, faulty, options, stock, causes):
         engine = start(runner, **options)
         if stock == "junk":
@@ -105,6 +106,7 @@ class TestBadIdOnRankOneOnly:
     # The true token is in rank 1's half of the embedding, so that rank's fault loses it.
     faulty = planted("sampled", SMALL_VOCAB, at=1, rank=1)
 
+    @pytest.mark.wide
     def test_silently_changes_the_text_on_stock_vllm(self, start, alone, runner):
         (sample,) = start(runner, tensor_parallel_size=2).run(self.faulty)
         assert sample.finish_reason == "length"

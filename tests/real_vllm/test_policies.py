@@ -15,6 +15,7 @@ V = SMALL_VOCAB
 class TestOneBadId:
     faulty = planted("sampled", V, at=2)
 
+    @pytest.mark.wide
     def test_stops_stock_vllm(self, start, runner):
         assert checks.symptom(start(runner, drafter="eagle"), self.faulty) == "IndexError"
 
@@ -80,6 +81,7 @@ class TestBadIdAfterAcceptedDrafts:
 
     faulty = planted("sampled", -7, at=3, once=True, max_tokens=8, logprobs=1)
 
+    @pytest.mark.wide
     def test_stops_stock_vllm(self, start, runner):
         assert checks.symptom(start(runner, drafter="self"), self.faulty).endswith("Error")
 

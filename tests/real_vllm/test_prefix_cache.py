@@ -20,12 +20,14 @@ def bad_input(value):
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.wide
 def test_a_bad_input_stops_stock_vllm(start, runner):
     assert checks.symptom(start(runner), bad_input(SMALL_VOCAB)) == "IndexError"
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("substitute", [0, SMALL_VOCAB - 1])
+@pytest.mark.wide
 def test_a_bare_substitute_poisons_the_requests_that_share_it(start, alone, runner, substitute):
     engine = start(runner)
     _, concurrent = engine.run(bad_input(substitute), sharer())

@@ -42,7 +42,9 @@ def with_every_route(runner, folder, policy, **options):
     return Server(runner, folder, policy, environment=variables, served_model_name="m", **options)
 
 
-@pytest.fixture(scope="module", params=[V1_17, V2_36], ids=str)
+@pytest.fixture(
+    scope="module", params=[pytest.param(V1_17, marks=pytest.mark.wide), V2_36], ids=str
+)
 def server(request, tmp_path_factory):
     with with_every_route(request.param, tmp_path_factory.mktemp("server"), "drop") as server:
         yield server

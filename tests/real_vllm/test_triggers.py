@@ -53,6 +53,7 @@ def batch_of(faulty, place):
 
 @pytest.mark.parametrize(("runner", "faulty", "stock", "place", "options"), CASES)
 class TestTrigger:
+    @pytest.mark.wide
     def test_harms_stock_vllm(self, start, runner, faulty, stock, place, options):
         assert checks.symptom(start(runner, **options), faulty, *batch_of(faulty, place)) == stock
 
@@ -74,6 +75,7 @@ class TestTrigger:
         assert incident["outcome"] == "request_failed"
 
 
+@pytest.mark.wide
 def test_trigger_a_harms_stock_vllm_in_bfloat16(start):
     engine = start(V1_17, drafter="draft_model", dtype="bfloat16")
     assert checks.symptom(engine, trigger_a()) == "IndexError"

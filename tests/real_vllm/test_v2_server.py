@@ -11,6 +11,7 @@ from tests.real_vllm.traffic import bystander, long_bystander, planted
 LENGTH = 40  # The interpreter makes a step of this runner several times slower than one of V1.
 
 
+@pytest.mark.wide
 def test_one_bad_id_stops_a_stock_server_with_exit_status_0(tmp_path):
     with Server(V2_36, tmp_path) as server:
         faulty = planted("sampled", SMALL_VOCAB)
@@ -81,10 +82,14 @@ class TestPluginWithNoWrapper:
         "faulty",
         [
             pytest.param(planted("sampled", SMALL_VOCAB, at=0), id="V-first-token"),
-            pytest.param(planted("sampled", -1, stream=True), id="-1-streamed"),
-            pytest.param(planted("sampled", 2**40, logprobs=1), id="2^40-logprobs"),
+            pytest.param(
+                planted("sampled", -1, stream=True), id="-1-streamed", marks=pytest.mark.wide
+            ),
+            pytest.param(
+                planted("sampled", 2**40, logprobs=1), id="2^40-logprobs", marks=pytest.mark.wide
+            ),
             pytest.param(planted("logits", "nan", logprobs=1, stream=True), id="nan-row"),
-            pytest.param(planted("logits", "-inf"), id="masked-row"),
+            pytest.param(planted("logits", "-inf"), id="masked-row", marks=pytest.mark.wide),
         ],
     )
     def test_a_fault_fails_one_request_and_the_metrics_add_up(self, server, alone, faulty):
