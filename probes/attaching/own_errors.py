@@ -51,6 +51,13 @@ def report_skipped_probe(place: str, error: Exception) -> None:
         raise stop_engine("strict", f"the probe at {place} failed") from error
 
 
+def skip_probe(place: str, error: Exception) -> None:
+    """Report a probe's error, or raise it again if it is a deliberate stop."""
+    if isinstance(error, DeliberateStop):
+        raise error
+    report_skipped_probe(place, error)
+
+
 @contextlib.contextmanager
 def dispensable(what: str) -> Iterator[None]:
     """Report an error in the block and go on, even in strict mode.
@@ -69,10 +76,8 @@ def contained(place: str, hook: Callable[..., Any], default: Any = None) -> Call
     def run(*arguments: Any) -> Any:
         try:
             return hook(*arguments)
-        except DeliberateStop:
-            raise
         except Exception as error:
-            report_skipped_probe(place, error)
+            skip_probe(place, error)
             return default
 
     return run

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from tokensan.probes.attaching.own_errors import contained, stop_engine
+from tokensan.probes.attaching.own_errors import contained, skip_probe, stop_engine
 from tokensan.tracer.records import Event
 from tokensan.tracer.settings import settings
 from tokensan.tracer.write.writer import emit
@@ -67,6 +67,7 @@ class Probe:
     wrap: Callable[[Function], Function] | None = None
     needs: tuple[str, ...] = ()  # further names in the module that the hooks rely on
     if_present: bool = False  # versions that lack the function lack its feature, and need no probe
+    unless: str | None = None  # a dotted name in the module, with which another probe does its job
 
 
 @dataclass(eq=False)
@@ -95,7 +96,8 @@ def attach(probes: Iterable[Probe], module: ModuleType) -> None:
         owner = _resolve(module, owner_path)
         member = inspect.getattr_static(owner, name, None)
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-        if probe.if_present and (owner is None or member is None):
+        is_absent = probe.if_present and (owner is None or member is None)
+        if is_absent or (probe.unless and _resolve(module, probe.unless) is not None):
             continue
         if not inspect.isfunction(function):
             _misfits[probe] = f"{probe.module} has no function {probe.path}"
@@ -177,58 +179,62 @@ def _switched(patch: _Patch, original: Function, stand_in: Function) -> Function
 
 
 def _wrap(probe: Probe, patch: _Patch, original: Function) -> Function:
+    """Return `original` with the hooks around it. Every step pays for each call made here."""
     parameters = inspect.signature(original).parameters.values()
     positions = {p.name: i for i, p in enumerate(parameters) if p.kind <= p.POSITIONAL_OR_KEYWORD}
-    before, after, failed, enter, leave = (
-        hook and contained(probe.path, hook)
-        for hook in (
-            probe.before,
-            probe.after,
-            probe.failed,
-            probe.around and _entering(probe),
-            _exit,
-        )
-    )
+    before, after, failed, around = probe.before, probe.after, probe.failed, probe.around
+
+    def on_failure_only(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if patch.is_active:
+                tell_of(error, Call(positions, args, kwargs))
+            raise
+
+    def tell_of(error: Exception, call: Call) -> None:
+        if failed is not None:
+            call.result = error
+            contained(probe.path, failed)(call)
 
     def probed(*args: Any, **kwargs: Any) -> Any:
         if not patch.is_active:
             return original(*args, **kwargs)
-        call = Call(positions, args, kwargs)
-        manager = None if enter is None else enter(call)
+        call, entered = Call(positions, args, kwargs), None
         try:
-            if before is not None:
-                before(call)
+            if around is not None and (manager := around(call)) is not None:
+                manager.__enter__()
+                entered = manager
+        except Exception as error:
+            skip_probe(probe.path, error)
+        try:
+            try:
+                if before is not None:
+                    before(call)
+            except Exception as error:
+                skip_probe(probe.path, error)
             try:
                 call.result = original(*call.args, **call.kwargs)
             except Exception as error:
-                if failed is not None:
-                    call.result = error
-                    failed(call)
+                tell_of(error, call)
                 raise
-            if after is not None:
-                after(call)
+            try:
+                if after is not None:
+                    after(call)
+            except Exception as error:
+                skip_probe(probe.path, error)
         except BaseException as error:
-            if manager is not None:
-                leave(manager, error)  # type: ignore[misc]
+            if entered is not None:
+                contained(probe.path, entered.__exit__)(type(error), error, error.__traceback__)
             raise
-        if manager is not None:
-            leave(manager, None)  # type: ignore[misc]
+        try:
+            if entered is not None:
+                entered.__exit__(None, None, None)
+        except Exception as error:
+            skip_probe(probe.path, error)
         return call.result
 
-    return probed
-
-
-def _entering(probe: Probe) -> Callable[[Call], Any]:
-    def enter(call: Call) -> Any:
-        if (manager := probe.around and probe.around(call)) is not None:
-            manager.__enter__()
-        return manager
-
-    return enter
-
-
-def _exit(manager: AbstractContextManager[Any], error: BaseException | None) -> None:
-    manager.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+    return probed if before or after or around else on_failure_only
 
 
 def _replace(owner: Any, name: str, value: object) -> None:

@@ -1,7 +1,7 @@
 """What an adapter tells the guard: where it looks, and whose ids are there."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -64,12 +64,11 @@ class Request:
     is_internal: bool = False  # the guard's own, of which nothing is recorded
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """A step's requests by row. Give it copies: findings may be read some steps later."""
 
     request_ids: Sequence[str] = ()
-    drafts: Mapping[str, Sized] = field(default_factory=dict)  # scheduled for each request
+    drafts: Mapping[str, Sized] = {}  # scheduled for each request
     discarded: Sequence[Any] | None = None  # true for rows whose sampled id nobody will read
 
     def is_discarded(self, row: int) -> bool:

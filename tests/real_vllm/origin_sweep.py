@@ -87,7 +87,7 @@ FAMILIES = {
         lambda: {"model": other_checkpoints.llava(), "dtype": "float16"},
         [
             f"{_TOWER}mlp.fc1",
-            f"{_TOWER}self_attn.qkv_proj",
+            f"{_TOWER}self_attn.out_proj",
             "multi_modal_projector.linear_2",
             "language_model.model.layers.1.mlp.down_proj",
         ],

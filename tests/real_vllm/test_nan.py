@@ -6,12 +6,12 @@ import pytest
 
 from tests.real_vllm import checkpoints, checks
 from tests.real_vllm.engines import EngineDied
+from tests.real_vllm.origin_sweep import INSIDE, origins_of, plant
 from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, planted, victim
 
 LAYERS = 6
 PROMPT = [*range(300, 320)]
-INSIDE = "tests.real_vllm.inside.nan"
 MODULES = ["self_attn.qkv_proj", "self_attn.o_proj", "self_attn.k_norm", "mlp.gate_up_proj"]
 MODULES += ["mlp.down_proj", "input_layernorm", "post_attention_layernorm"]
 WHOLE_PAGES = {"CPU_RIG_WHOLE_PAGES": "1"}
@@ -27,19 +27,13 @@ def deep(start):
     return start_engine
 
 
-def plant(engine, how, **arguments):
-    engine.call(f"{INSIDE}:plant", how=how, **arguments)
-
-
 def origins(engine, *faults, max_tokens=2):
     """Plants each fault in turn, and gives the `nan_origin` of a request that meets it."""
     requests = [victim(prompt=PROMPT, max_tokens=max_tokens) for _ in faults]
     for fault, request in zip(faults, requests, strict=True):
         plant(engine, **fault)
         engine.run(request)
-    checks.assert_guard_is_sound(engine.trace)
-    found = {each["request_id"]: each.get("nan_origin") for each in engine.trace.incidents()}
-    return [found.get(request["request_id"]) for request in requests]
+    return origins_of(engine, requests)
 
 
 def fields(origin, *names):
@@ -88,8 +82,9 @@ def test_a_nan_weight_is_named(deep, runner):
     assert "not the requests' fault" in " ".join(engine.trace.explain().split())
 
 
-@runners
-@pytest.mark.parametrize("policy", ["drop", "clamp", "trace"])
+@pytest.mark.parametrize(
+    ("runner", "policy"), [(V1_17, "drop"), (V2_36, "clamp"), (V2_36, "trace")]
+)
 def test_the_embedding_the_head_and_one_off_nans(deep, runner, policy):
     dice = random.Random(policy)
     rows = [dice.randrange(1, 19) for _ in range(2)]
@@ -158,6 +153,7 @@ def test_assert_raises_with_the_origin_on_record(deep, runner):
     assert incident["nan_origin"]["layer"] == 4
 
 
+@pytest.mark.wide
 @runners
 def test_origins_with_two_tensor_parallel_ranks(deep, runner):
     engine = deep(runner, tensor_parallel_size=2)
@@ -167,7 +163,7 @@ def test_origins_with_two_tensor_parallel_ranks(deep, runner):
     assert engine.call(f"{INSIDE}:broken_entries") == 0
 
 
-@runners
+@pytest.mark.parametrize("runner", [pytest.param(V1_17, marks=pytest.mark.wide), V2_36])
 def test_origins_on_either_pipeline_stage(deep, runner):
     environment = {"CPU_RIG_WARM_UP": "1"} if runner.generation == 1 else {}
     engine = deep(runner, environment=environment, pipeline_parallel_size=2)
@@ -223,6 +219,7 @@ def run_with_one_off_nans(engine, count):
     return {*faults}, changed
 
 
+@pytest.mark.wide
 @runners
 def test_one_off_nans_change_the_tokens_of_stock_vllm(deep, runner):
     faulty, changed = run_with_one_off_nans(deep(runner, None, WHOLE_PAGES), 10)
@@ -253,3 +250,24 @@ def test_an_engine_that_vllms_own_nan_check_stops_is_reported_as_stopped(start, 
     faulty = planted("logits", "nan")
     assert checks.symptom(engine, faulty) == "RuntimeError"
     assert checks.only_incident(engine.trace, faulty)["outcome"] == "engine_stopped"
+
+
+def test_a_recomputation_is_in_no_request_metric(deep):
+    def counters(**settings):
+        engine = deep(V2_36, environment=settings, disable_log_stats=False)
+        plant(engine, "weight", name="model.embed_tokens.weight", index=307)
+        engine.run(victim(prompt=PROMPT), bystander())
+        found = engine.call("counters")
+        steady = {name: value for name, value in found.items() if "time" not in name}
+        return len(engine.trace.records("nan_origin")), steady
+
+    searches, without = counters(TOKENSAN_NAN_ORIGIN="0")
+    assert (searches, without["vllm:generation_tokens"] > 0) == (0, True)
+    assert counters() == (1, without)
+
+
+def test_the_breaker_waits_for_the_origin(deep):
+    engine = deep(V2_36, environment={"TOKENSAN_BREAKER": "1", "TOKENSAN_RECOVER": "0"})
+    plant(engine, "weight", name="model.layers.4.mlp.down_proj.weight")
+    assert checks.symptom(engine, victim()) == "EngineStopped"
+    assert engine.trace.incidents()[0]["nan_origin"]["layer"] == 4

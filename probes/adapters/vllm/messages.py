@@ -45,6 +45,11 @@ def read_envelope(scheduler_output: Any) -> Envelope:
     return Envelope() if fields is None else Envelope(Stamp(*fields[0]), *fields[1:])
 
 
+def read_stamp(scheduler_output: Any) -> Stamp | None:
+    fields = getattr(scheduler_output, _STAMP, None)
+    return None if fields is None else Stamp(*fields[0])
+
+
 def put_answers(runner_output: Any, answers: list[Answer]) -> None:
     counts = runner_output.num_nans_in_logits or {}
     runner_output.num_nans_in_logits = {**counts, _ANSWERS: [*counts.get(_ANSWERS, ()), *answers]}

@@ -68,7 +68,7 @@ class RequestBook:
         self._model = model
         self._running: dict[str, _Entry] = {}
         self._ended: deque[dict[str, _Entry]] = deque(maxlen=_LINGER_STEPS)
-        self._unchecked_prompts: dict[str, int] = {}
+        self.unchecked_prompts: dict[str, int] = {}
 
     def update(self, scheduler_output: Any, traceparents: Mapping[str, str]) -> list[str]:
         """Note a step's requests, and return the ids of the new ones. A resumed one is not new."""
@@ -76,7 +76,7 @@ class RequestBook:
             known = finished & self._running.keys()
             self._ended.appendleft({each: self._running.pop(each) for each in known})
             for request_id in known:
-                self._unchecked_prompts.pop(request_id, None)
+                self.unchecked_prompts.pop(request_id, None)
         arrivals = []
         for new in scheduler_output.scheduled_new_reqs:
             embeds = getattr(new, "prompt_embeds", None)
@@ -97,7 +97,7 @@ class RequestBook:
                 arrivals.append(new.req_id)
             self._running[new.req_id] = entry
             if entry.multimodal:
-                self._unchecked_prompts[new.req_id] = entry.prompt_length
+                self.unchecked_prompts[new.req_id] = entry.prompt_length
         return arrivals
 
     def exempt(self, scheduler_output: Any, request_ids: Sequence[str]) -> list[int] | None:
@@ -105,13 +105,11 @@ class RequestBook:
 
         Only the model knows which those are. It masks them, and the embedding probe sees the rest.
         """
-        if not self._unchecked_prompts:
-            return None
         cached = scheduler_output.scheduled_cached_reqs
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for new in scheduler_output.scheduled_new_reqs:
             computed[new.req_id] = new.num_computed_tokens
-        lengths = self._unchecked_prompts
+        lengths = self.unchecked_prompts
         counts = [max(lengths.get(each, 0) - computed.get(each, 0), 0) for each in request_ids]
         return counts if any(counts) else None
 

@@ -34,6 +34,8 @@ class _State:
     def __init__(self, scheduler: Any) -> None:
         self.route = ranks.route_of(scheduler.vllm_config)
         self.awaits_answer = True
+        self.is_busy = False  # with what a fault has left, so that a clean step has work too
+        self.has_every_answer = self.route not in (Route.PEERS, Route.SOCKET)
         self.ledger = Ledger(other_ranks=self.route == Route.SOCKET)
         self.failures = failing.Failures(scheduler)
         self.quarantine = Quarantine(scheduler, self.ledger)
@@ -41,10 +43,9 @@ class _State:
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
 
-    @property
-    def is_idle(self) -> bool:
-        has_work = self.failures.due or self.origins.running
-        return self.ledger.is_idle and self.quarantine.is_idle and not has_work
+    def note_what_is_left(self) -> None:
+        has_work = self.failures.due or self.origins.running or self.quarantine.preemptions.stale
+        self.is_busy = bool(has_work) or not (self.ledger.is_idle and self.quarantine.is_idle)
 
 
 def start(call: Call) -> None:
@@ -62,7 +63,7 @@ def start(call: Call) -> None:
 
 
 def stamp(call: Call) -> None:
-    scheduler, output = call["self"], call.result
+    scheduler, output = call.args[0], call.result
     if (state := getattr(scheduler, _ATTRIBUTE, None)) is None:
         return
     traceparents = {}
@@ -71,46 +72,48 @@ def stamp(call: Call) -> None:
         if headers and "traceparent" in headers:
             traceparents[new.req_id] = headers["traceparent"]
     stamp, quarantine = state.ledger.stamp(), state.quarantine
-    for_workers = quarantine.orders.take()
-    messages.put_envelope(
-        output, stamp, traceparents, state.tokenizer_size, for_workers, state.route
-    )
+    orders = quarantine.orders.take() if quarantine.orders.has_work else ()
+    messages.put_envelope(output, stamp, traceparents, state.tokenizer_size, orders, state.route)
     quarantine.note_step(stamp.number, output)
-    # Blocks enter the prefix cache as they are scheduled.
-    for request_id in (*state.ledger.tainted(), *state.failures.due):
-        quarantine.evict(quarantine.in_flight.blocks(request_id))
+    if state.is_busy:  # blocks enter the prefix cache as they are scheduled
+        for request_id in (*state.ledger.tainted(), *state.failures.due):
+            quarantine.evict(quarantine.in_flight.blocks(request_id))
 
 
-def around_delivery(call: Call) -> contextlib.ExitStack:
-    """Return what undoes the changes that `before_delivery` makes to the scheduler."""
-    call.memo = changes = contextlib.ExitStack()
-    return changes
-
-
-def before_delivery(call: Call) -> None:
-    scheduler, output = call["self"], call["model_runner_output"]
-    state = getattr(scheduler, _ATTRIBUTE, None)
-    stamp = messages.read_envelope(call["scheduler_output"]).stamp
+def delivering(call: Call) -> contextlib.AbstractContextManager[None] | None:
+    """Return what acts on a step's verdicts, or None if the step is clean."""
+    output, state = call["model_runner_output"], getattr(call.args[0], _ATTRIBUTE, None)
+    stamp = messages.read_stamp(call["scheduler_output"])
     if state is None or stamp is None:
-        return
-    delivery = Delivery(scheduler, state)
-    answers = messages.take_answers(output)
-    if state.route == Route.PEERS:
-        answers = ranks.of_all_peers(answers, scheduler)
-    verdicts = _verdicts(answers, scheduler, state, output, stamp, delivery)
-    if state.origins.running:
-        with dispensable("the search for a NaN's origin"):
-            verdicts = state.origins.before_delivery(answers, verdicts)
-    if verdicts or not state.is_idle:
-        call.memo.enter_context(_acting(call, state, verdicts, stamp.number, delivery))
-    state.quarantine.preemptions.hide_stale_rows(call["scheduler_output"], stamp.number)
-    state.quarantine.in_flight.forget_before(stamp.number)
+        return None
+    state.quarantine.in_flight.forget_before(stamp.number - 1)
+    answers = messages.take_answers(output) if output.num_nans_in_logits else []
+    if not (answers or state.is_busy or state.awaits_answer) and state.has_every_answer:
+        return None
+    return _delivering(call, state, answers, stamp)
 
 
 def crashed(call: Call) -> None:
     if (state := getattr(call["self"], _ATTRIBUTE, None)) is not None:
         running = [client_id(request.request_id) for request in call["self"].running]
         state.ledger.crashed(call.result, state.ledger.steps, running)
+
+
+def _delivering(
+    call: Call, state: _State, answers: list[messages.Answer], stamp: Stamp
+) -> contextlib.AbstractContextManager[None] | None:
+    scheduler, delivery = call["self"], Delivery(call["self"], state)
+    if state.route == Route.PEERS:
+        answers = ranks.of_all_peers(answers, scheduler)
+    verdicts = _verdicts(answers, scheduler, state, call["model_runner_output"], stamp, delivery)
+    if state.origins.running:
+        with dispensable("the search for a NaN's origin"):
+            verdicts = state.origins.before_delivery(answers, verdicts)
+    return (
+        _acting(call, state, verdicts, stamp.number, delivery)
+        if verdicts or state.is_busy
+        else None
+    )
 
 
 def _verdicts(
@@ -146,6 +149,7 @@ def _acting(
 ) -> Iterator[None]:
     """Act on a step's verdicts around vLLM's own `update_from_output`."""
     quarantine, drafts = state.quarantine, call["scheduler_output"].scheduled_spec_decode_tokens
+    state.is_busy = True
     # A block's writer goes before its sharers, as it was admitted before them.
     places = {each.request_id: place for place, each in enumerate(call["self"].running)}
     verdicts = sorted(verdicts, key=lambda each: places.get(each.request_id, -1))
@@ -153,6 +157,8 @@ def _acting(
     _isolate(quarantine, verdicts, [each for each in spoilt if each.request_id in drafts], step)
     of_clients = [each for each in verdicts if each.request_id not in state.origins.running]
     contained("the ledger", state.ledger.before_delivery)(of_clients, delivery)
+    with dispensable("the rows of preempted requests"):
+        quarantine.preemptions.hide_stale_rows(call["scheduler_output"], step)
     with state.failures.ending(call["model_runner_output"]):
         yield
     delivery.outputs = call.result
@@ -165,6 +171,7 @@ def _acting(
         quarantine.after_delivery()
         with dispensable("the search for a NaN's origin"):
             state.origins.after_delivery(call.result)
+        state.note_what_is_left()
 
 
 def _isolate_blocks(
@@ -186,8 +193,7 @@ PROBES = [
         MODULE,
         "Scheduler.update_from_output",
         ("scheduler_output", "model_runner_output"),
-        around=around_delivery,
-        before=before_delivery,
+        around=delivering,
         failed=crashed,
         essential=True,
         needs=failing.NEEDED,

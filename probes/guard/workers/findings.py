@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokensan.kernels.guard.board import Finding
+from tokensan.kernels.guard.board import Board, Finding
 from tokensan.probes.guard.crashes import CrashLog
 from tokensan.probes.guard.sites import Role, Site
 from tokensan.probes.guard.verdict import Verdict
@@ -28,6 +28,7 @@ class Findings:
         self.devices: dict[torch.device, Device] = {}
         self.last_number = 0
         self._rows = rows
+        self._boards: tuple[Board, ...] = ()
         self._crashes = CrashLog()
 
     def on(self, device: torch.device) -> Device:
@@ -35,11 +36,12 @@ class Findings:
         state = self.devices.get(device)
         if state is None:
             state = self.devices[device] = Device(device, len(self.steps), self._rows)
+            self._boards += (state.board,)
         return state
 
     def is_clean(self) -> bool:
-        for state in tuple(self.devices.values()):  # noqa: SIM110 (a generator costs every step)
-            if not state.board.is_clean():
+        for board in self._boards:  # noqa: SIM110 (a generator costs every step)
+            if not board.is_clean():
                 return False
         return True
 

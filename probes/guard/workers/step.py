@@ -51,6 +51,11 @@ class Step(StepState):
     An engine that runs a step in several calls enters it once for each.
     """
 
+    memo: Any = None  # for the adapter's own use
+    awaits_sampled = False  # logits were scanned, and their ids are still to be checked
+    ran: frozenset[int] = frozenset()  # if it is watched: the numbers of the sites that it passed
+    expected: frozenset[str] = frozenset()
+
     def __init__(
         self,
         findings: Findings,
@@ -63,10 +68,6 @@ class Step(StepState):
         StepState.__init__(self, buffer, policy, number, is_call)
         self.findings = findings
         self.device = device
-        self.memo: Any = None  # for the adapter's own use
-        self.awaits_sampled = False  # logits were scanned, and their ids are still to be checked
-        self.ran: set[int] = set()  # if it is watched: the numbers of the sites that it passed
-        self.expected: set[str] = set()
         self._outer: list[Step | None] = []
         findings.give_buffer(self)
 
@@ -267,7 +268,7 @@ class Step(StepState):
 
     def expect(self, stages: Iterable[str]) -> None:
         """Name the stages that this step has to pass, which is checked if it is `watched`."""
-        self.expected.update(stages)
+        self.expected = self.expected.union(stages)
 
     def _launch(
         self, check: str, site: Site, role: Role, ids: Tensor, bound: int, *args: Any, **kwargs: Any
@@ -278,7 +279,7 @@ class Step(StepState):
             _validate(site, ids, bound)
             number = findings.sites.add(site, role, is_lookup=False)
         if self.watched:
-            self.ran.add(number)
+            self.ran |= {number}
         if planting.pending:
             self._plant(site[:2], ids, getattr(args[0], "ends", None))
         device = findings.devices.get(ids.device) or findings.on(ids.device)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tokensan.kernels.guard.board import Finding, Repair
@@ -11,30 +12,48 @@ from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Record
 
 # `assert` repairs too: the error is raised on the host, never by a device-side assert.
-_REPAIRS = {Policy.TRACE: Repair.NONE, Policy.CLAMP: Repair.CLAMP}
-_NO_BATCH = Batch()
+_REPAIRS = dict.fromkeys(Policy, Repair.REPLACE)
+_REPAIRS |= {Policy.TRACE: Repair.NONE, Policy.CLAMP: Repair.CLAMP}
 
 serials = itertools.count()  # orders a process's steps, whatever numbers their engines give them
 
 
 class StepState:
+    """Every step makes one, so what only a faulty step needs is made on first use."""
+
+    batch = Batch()
+    logits_width = 0
+    is_collected = False
+    watched = False  # by the `StageWatch`
+    first_record: Record  # of a call, for the report that its error carries
+
     def __init__(self, buffer: int, policy: Policy, number: int | None, is_call: bool) -> None:
         self.serial = next(serials)
         self.buffer = buffer  # its part of the findings board
         self.policy = policy
-        self.repair = _REPAIRS.get(policy, Repair.REPLACE)
+        self.repair = _REPAIRS[policy]
         self.number = number  # None for a dummy run, and outside an engine
         self.is_call = is_call  # no request can be failed
-        self.batch = _NO_BATCH
-        self.own_rows: dict[object, Sequence[str]] = {}  # of a site that sees a part of the batch
-        self.logits_width = 0
-        self.own_fields: dict[int, dict[str, Any]] = {}  # for a lookup's record, by site number
-        self.candidates: dict[int, tuple[Site, Finding]] = {}  # bad ones, by row
-        self.sampled: dict[int, Finding] = {}
         self.verdicts: list[Verdict] = []  # not collected yet
-        self.first_record: Record = {}  # of a call, for the report that its error carries
-        self.is_collected = False
-        self.watched = False  # by the `StageWatch`
+
+    @cached_property
+    def own_rows(self) -> dict[object, Sequence[str]]:
+        """The requests of each site that sees only a part of the batch."""
+        return {}
+
+    @cached_property
+    def own_fields(self) -> dict[int, dict[str, Any]]:
+        """Further fields for a lookup's record, by site number."""
+        return {}
+
+    @cached_property
+    def candidates(self) -> dict[int, tuple[Site, Finding]]:
+        """The bad ids that the sampler may yet pick, by row."""
+        return {}
+
+    @cached_property
+    def sampled(self) -> dict[int, Finding]:
+        return {}
 
     def replacement(self, value: int, bound: int) -> int:
         """Return the id that a repair puts in a bad one's place."""

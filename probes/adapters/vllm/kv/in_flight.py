@@ -6,7 +6,7 @@ scheduler learns what its last step did.
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokensan.probes import Call, Probe
 
@@ -16,11 +16,13 @@ Block = tuple[int, int]  # a KV cache group, and a block id
 _BlockTables = tuple[list[int], ...]  # one for each group
 
 
-class _Step(NamedTuple):
-    number: int
-    output: Any  # the scheduler's
-    tables: dict[str, list[_BlockTables]]  # of requests that have since lost blocks, or may have
-    released: dict[str, Any]  # the requests that gave up all their blocks
+class _Step:
+    __slots__ = ("number", "output", "released", "tables")
+
+    def __init__(self, number: int, output: Any) -> None:
+        self.number, self.output = number, output  # the scheduler's
+        self.tables: dict[str, list[_BlockTables]] = {}  # of requests that may have lost blocks
+        self.released: dict[str, Any] = {}  # the requests that gave up all their blocks
 
 
 class InFlight:
@@ -34,7 +36,7 @@ class InFlight:
         setattr(self._cache, _ATTRIBUTE, self)
 
     def note_step(self, number: int, output: Any) -> None:
-        self._steps.append(_Step(number, output, {}, {}))
+        self._steps.append(_Step(number, output))
         if self._frees_early:  # one chunk of a prompt can outrun a window
             widest_decode = 1 + self._scheduler.num_spec_tokens
             for request_id, tokens in output.num_scheduled_tokens.items():

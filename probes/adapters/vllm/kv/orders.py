@@ -3,13 +3,11 @@
 A step's orders run before it writes anything, so blocks that were freed meanwhile are still intact.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tokensan.probes import Call, Probe
+from tokensan.probes import Probe, contained
 from tokensan.probes.adapters.vllm.kv.in_flight import Block
-
-_ATTRIBUTE = "tokensan_orders"
 
 
 class Watch(NamedTuple):
@@ -36,6 +34,7 @@ class _Poison(NamedTuple):
 
 class OrderBook:
     def __init__(self, scheduler: Any) -> None:
+        self.has_work = False  # for `take`
         self._cache = scheduler.kv_cache_manager
         self._pool = self._cache.block_pool
         # A connector may still be copying a free block out, and would store zeros as valid KV.
@@ -43,16 +42,22 @@ class OrderBook:
         self._waits_for_reuse = scheduler.connector is not None
         self._poisoned: dict[int, _Poison] = {}
         self._orders = Orders([], [], [])
-        setattr(self._pool, _ATTRIBUTE, self)
+        self._watches_the_pool = False
 
     def watch(self, order: Watch) -> None:
         self._orders.watches.append(tuple(order))
+        self.has_work = True
 
     def note_restart(self, request_id: str) -> None:
         self._orders.restarted.append(request_id)
+        self.has_work = True
 
     def poison(self, request_id: str, blocks: Iterable[Block]) -> None:
         """Have blocks zeroed once their last holder has let go of them."""
+        self.has_work = True
+        if not self._watches_the_pool:  # no sooner, as a large batch takes blocks in every step
+            self._watches_the_pool = True
+            self._pool.get_new_blocks = self._noting(self._pool.get_new_blocks)
         for group, block in blocks:
             self._poisoned.setdefault(block, _Poison(request_id, set())).groups.add(group)
 
@@ -71,14 +76,22 @@ class OrderBook:
         """Return the orders as plain data, or () if there are none."""
         if self._poisoned and not self._waits_for_reuse:
             self._zero([block for block in self._poisoned if not self._pool.blocks[block].ref_cnt])
+        self.has_work = bool(self._poisoned)
         if not any(self._orders):
             return ()
         orders, self._orders = self._orders, Orders([], [], [])
         return tuple(orders)
 
-    def note_new_blocks(self, blocks: Iterable[Any]) -> None:
-        if self._poisoned:
-            self._zero([each.block_id for each in blocks if each.block_id in self._poisoned])
+    def _noting(self, get_new_blocks: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        zero = contained("KV scrubbing", self._zero)
+
+        def probed(*args: Any, **kwargs: Any) -> list[Any]:
+            blocks = get_new_blocks(*args, **kwargs)
+            if self._poisoned:
+                zero([each.block_id for each in blocks if each.block_id in self._poisoned])
+            return blocks
+
+        return probed
 
     def _zero(self, blocks: list[int]) -> None:
         zeroed = [(group, block) for block in blocks for group in self._poisoned.pop(block).groups]
@@ -87,11 +100,4 @@ class OrderBook:
         self._cache.evict_blocks(set(blocks))  # zeros must never pass for a cached prefix
 
 
-def _handed_out(call: Call) -> None:
-    if book := getattr(call["self"], _ATTRIBUTE, None):
-        book.note_new_blocks(call.result)
-
-
-PROBE = Probe(
-    "KV scrubbing", "vllm.v1.core.block_pool", "BlockPool.get_new_blocks", after=_handed_out
-)
+PROBE = Probe("KV scrubbing", "vllm.v1.core.block_pool", "BlockPool.get_new_blocks")

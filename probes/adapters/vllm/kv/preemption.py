@@ -10,7 +10,7 @@ class Preemptions:
         self._scheduler = scheduler
         parameters = inspect.signature(scheduler._preempt_request).parameters
         self._drops_stale_output = "drop_stale_output" in parameters
-        self._stale_until: dict[str, int] = {}  # the last step whose output a request must not get
+        self.stale: dict[str, int] = {}  # the last step whose output a request must not get
 
     def preempt(self, request: Any, last_step: int) -> bool:
         """Preempt as `reset_prefix_cache` does. Returns False if the request waits with blocks."""
@@ -25,16 +25,16 @@ class Preemptions:
         else:
             request.num_output_placeholders = 0
             scheduler.prev_step_scheduled_req_ids.discard(request.request_id)
-            self._stale_until[request.request_id] = last_step
+            self.stale[request.request_id] = last_step
         return True
 
     def hide_stale_rows(self, scheduler_output: Any, step: int) -> None:
         """Unschedule preempted requests, so that an older `update_from_output` skips their rows."""
-        if stale := self._stale_until:
+        if stale := self.stale:
             scheduled = scheduler_output.num_scheduled_tokens
             scheduler_output.num_scheduled_tokens = {
                 request_id: count
                 for request_id, count in scheduled.items()
                 if stale.get(request_id, 0) < step
             }
-            self._stale_until = {each: last for each, last in stale.items() if last > step}
+            self.stale = {each: last for each, last in stale.items() if last > step}

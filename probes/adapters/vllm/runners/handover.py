@@ -19,8 +19,11 @@ POOLED = Site(Event.RESULT, "ModelRunnerOutput.pooler_output")
 PROMPT_LOGPROBS = Site(Event.RESULT, "ModelRunnerOutput.prompt_logprobs_dict")
 
 _OUTPUTS = "vllm.v1.outputs"
+_SCORES = "prompt_token_id_logprobs_dict"
 _EARLIER_STAGES = "tokensan_answers"
 _WHERE_DRAFTS_ARE_REPLACED = (Event.DRAFT_OUTPUT, Event.MODEL_INPUTS)
+_NEED_NO_RELAY = (Route.ALONE, Route.REPLIES, Route.PEERS)
+_FAIL_REQUESTS = (Policy.DROP, Policy.ASSERT)
 _contains_nans = contextvars.ContextVar("tokensan_contains_nans", default=False)
 
 
@@ -43,10 +46,12 @@ class Handover:
             self._zeros_weighed_until = (step.number or 0) + 1
 
     def after_inputs(self, step: Step) -> None:
-        if step.verdicts:  # so that on the side channel they are ahead of the tokens
-            self._session.relay(step, forward_only=True)
+        """Send the verdicts so far, so that on the side channel they are ahead of the tokens."""
+        self._session.relay(step, forward_only=True)
 
     def after_forward(self, step: Step, output: Any, scheduler_output: Any) -> Any:
+        if output is None and self.envelope.route in _NEED_NO_RELAY:
+            return None
         if hasattr(output, "get_output") or getattr(output, "req_ids", None):
             output = self.after_step(step, output)  # nothing is left to sample
         else:
@@ -91,7 +96,7 @@ class Handover:
 
         def get_guarded_output() -> Any:
             del pending.get_output
-            fails_requests = step.policy in (Policy.DROP, Policy.ASSERT)
+            fails_requests = step.policy in _FAIL_REQUESTS
             token = _contains_nans.set(fails_requests and self._session.checks_logits)
             try:
                 output = get_output()
@@ -107,10 +112,14 @@ class Handover:
     def _check(self, step: Step, output: Any) -> None:
         rows, tokenizer_size = output.sampled_token_ids or (), self.envelope.tokenizer_size
         step.check_output(self._site, output.req_ids, rows, self._vocab_size, tokenizer_size)
+        if output.pooler_output or output.prompt_logprobs_dict or getattr(output, _SCORES, None):
+            self._check_results(step, output)
+
+    def _check_results(self, step: Step, output: Any) -> None:
         for request_id, pooled in zip(output.req_ids, output.pooler_output or (), strict=False):
             if isinstance(pooled, torch.Tensor):
                 step.check_result(POOLED, request_id, pooled)
-        for field in ("prompt_logprobs_dict", "prompt_token_id_logprobs_dict"):
+        for field in ("prompt_logprobs_dict", _SCORES):
             for request_id, each in (getattr(output, field, None) or {}).items():
                 if each is not None:
                     logprobs = getattr(each, "logprobs", each)

@@ -25,6 +25,7 @@ def startup_probe(
     module: str,
     probes: Sequence[Probe],
     output_site: Site,
+    carry_out_later: Callable[[Worker], None],
     inspect: Callable[[Any], Inspection] = lambda runner: Inspection(),
 ) -> Probe:
     def start(call: Call) -> None:
@@ -36,7 +37,7 @@ def startup_probe(
         unguarded = [*seen.unguarded, *_overridden(runner, probes), *_notes()]
         if any(each.startswith("compile_cache") for each in missing):
             unguarded.append("a cached graph may be unguarded: set VLLM_DISABLE_COMPILE_CACHE=1")
-        Worker(adapter, runner, output_site, stages, unguarded)
+        Worker(adapter, runner, output_site, stages, unguarded, carry_out_later)
         drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
         for model in (runner.model, getattr(drafter, "model", None)):
             if model is not None and hasattr(model, "named_modules"):

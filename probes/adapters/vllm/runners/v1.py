@@ -8,9 +8,9 @@ from tokensan.probes.adapters.vllm.runners.startup import startup_probe
 from tokensan.probes.adapters.vllm.runners.worker import (
     HIDDEN_STATES,
     Worker,
+    before_next_call,
     in_step,
     step_probes,
-    worker_of,
 )
 
 RUNNER = "vllm.v1.worker.gpu_model_runner"
@@ -35,16 +35,19 @@ DRAFTS = Site(
 OUTPUT = Site(Event.STEP_OUTPUT, "ModelRunnerOutput")
 
 
-def states_update(call: Call) -> None:
+def carry_out_later(worker: Worker) -> None:
     """Carry out the orders where vLLM zeroes blocks itself: a connector is done with them."""
-    runner, worker = call["self"], worker_of(call["self"])
-    if worker is None or worker.orders is None:
-        return
-    worker.scrub()
-    for request_id in worker.orders.restarted:  # this runner gives prompt logprobs only once
-        params = getattr(runner.requests.get(request_id), "sampling_params", None)
-        if (count := getattr(params, "prompt_logprobs", None)) is not None:
-            runner.num_prompt_logprobs[request_id] = worker.vocab_size if count == -1 else count
+    runner = worker.runner
+
+    def carry_out() -> None:
+        worker.scrub()
+        for request_id in worker.orders.restarted if worker.orders else ():
+            params = getattr(runner.requests.get(request_id), "sampling_params", None)
+            # This runner gives prompt logprobs only once.
+            if (count := getattr(params, "prompt_logprobs", None)) is not None:
+                runner.num_prompt_logprobs[request_id] = worker.vocab_size if count == -1 else count
+
+    before_next_call(runner, "_update_states", carry_out)
 
 
 @in_step
@@ -55,14 +58,15 @@ def model_inputs(call: Call, worker: Worker, step: Step) -> None:
     worker.set_batch(step, runner.input_batch.req_ids[:count], discarded)
     worker.sequence_lengths = getattr(runner.seq_lens, "gpu", runner.seq_lens)
     rows = Rows(
-        ends=runner.query_start_loc.gpu[1 : count + 1],
+        ends=worker.ends(runner.query_start_loc.gpu, count),
         exempt=worker.exempt,
         sequence_lengths=worker.sequence_lengths,
     )
     ids = runner.input_ids.gpu[: call["total_num_scheduled_tokens"]]
     worker.watcher.ends = rows.ends
     step.check_inputs(INPUTS, ids, worker.vocab_size, rows)
-    worker.handover.after_inputs(step)
+    if step.verdicts:
+        worker.handover.after_inputs(step)
 
 
 @in_step
@@ -185,7 +189,7 @@ def draft_ids(call: Call, worker: Worker, step: Step) -> None:
 
 SITES = [
     *step_probes(RUNNER),
-    Probe("KV scrubbing", RUNNER, "GPUModelRunner._update_states", before=states_update),
+    Probe("KV scrubbing", RUNNER, "GPUModelRunner._update_states"),
     Probe(
         "model inputs",
         RUNNER,
@@ -261,4 +265,4 @@ SITES = [
         after=draft_ids,
     ),
 ]
-PROBES = [*SITES, startup_probe("vLLM's V1 runner", RUNNER, SITES, OUTPUT)]
+PROBES = [*SITES, startup_probe("vLLM's V1 runner", RUNNER, SITES, OUTPUT, carry_out_later)]

@@ -9,9 +9,9 @@ from tokensan.probes.adapters.vllm.runners.startup import Inspection, startup_pr
 from tokensan.probes.adapters.vllm.runners.worker import (
     HIDDEN_STATES,
     Worker,
+    before_next_call,
     in_step,
     step_probes,
-    worker_of,
 )
 
 RUNNER = "vllm.v1.worker.gpu.model_runner"
@@ -29,15 +29,19 @@ SHARD = Site(Event.SAMPLER_OUTPUT, "gather_sampler_output")
 OUTPUT = Site(Event.ASYNC_OUTPUT, "AsyncOutput.get_output")
 
 
-def requests_update(call: Call) -> None:
+def scrub_later(worker: Worker) -> None:
     """Zero blocks where vLLM does so itself: by then a connector is done with them."""
-    runner, worker = call["self"], worker_of(call["self"])
-    if worker is None or worker.orders is None or not worker.orders.to_zero:
-        return
-    if not hasattr(runner.kv_connector, "handle_preemptions"):  # older versions wait only later
-        metadata = call["scheduler_output"].kv_connector_metadata
-        runner.kv_connector.kv_connector.handle_preemptions(metadata)
-    worker.scrub()
+    runner = worker.runner
+
+    def scrub() -> None:
+        if worker.orders is None or not worker.orders.to_zero:
+            return
+        if not hasattr(runner.kv_connector, "handle_preemptions"):  # older versions wait only later
+            metadata = worker.scheduler_output.kv_connector_metadata
+            runner.kv_connector.kv_connector.handle_preemptions(metadata)
+        worker.scrub()
+
+    before_next_call(runner, "update_requests", scrub)
 
 
 @in_step
@@ -73,15 +77,17 @@ def _check_inputs(batch: Any, worker: Worker, step: Step, check: Callable[..., N
     worker.set_batch(step, batch.req_ids)
     has_drafts = batch.num_draft_tokens and v2_drafters.allows_placeholders(worker)
     rows = Rows(
-        ends=batch.query_start_loc[1 : batch.num_reqs + 1],
+        ends=worker.ends(batch.query_start_loc, batch.num_reqs),
         exempt=worker.exempt,
         logit_ends=batch.cu_num_logits[1:] if has_drafts else None,
         no_draft=v2_drafters.no_draft(worker) if has_drafts else 0,
         sequence_lengths=batch.seq_lens,
     )
     worker.watcher.ends = rows.ends
-    check(INPUTS, batch.input_ids[: batch.num_tokens], worker.vocab_size, rows)
-    worker.handover.after_inputs(step)
+    ids, count = batch.input_ids, batch.num_tokens
+    check(INPUTS, ids if ids.shape[0] == count else ids[:count], worker.vocab_size, rows)
+    if step.verdicts:
+        worker.handover.after_inputs(step)
 
 
 @in_step
@@ -102,11 +108,6 @@ def processed_logits(call: Call, worker: Worker, step: Step) -> None:
             step.scan_model_logits(call["logits"], first_row=worker.scanned_logits)
         step.scan_logits(logits, last=False, first_row=worker.scanned_logits)
         worker.scanned_logits += len(logits)
-
-
-def logits_of_older_samplers(call: Call) -> None:
-    if not hasattr(call["self"], "apply_sampling_params"):
-        processed_logits(call)
 
 
 @in_step
@@ -137,13 +138,16 @@ def sampled_shard(call: Call, worker: Worker, step: Step) -> None:
 def sampled_ids(call: Call, worker: Worker, step: Step) -> None:
     """Check sampled ids before the host copy, the penalties, the broadcast and the drafter."""
     worker.awaits_sampled = False
-    _check_sampled(SAMPLED, call.result, call["input_batch"], worker, step)
-    hidden_states(call)
+    _check_sampled(SAMPLED, call.result, batch := call["input_batch"], worker, step)
+    if batch.num_tokens > batch.num_reqs or getattr(batch, "has_prefill", True):
+        hidden_states(call)
 
 
 def _check_sampled(site: Site, result: Any, batch: Any, worker: Worker, step: Step) -> None:
     output, counts, rejected = result
-    sampled = Sampled(counts, rejected, None, batch.cu_num_logits[1:], batch.seq_lens)
+    is_plain = not batch.num_draft_tokens and output.sampled_token_ids.shape[-1] == 1
+    logit_ends = worker.one_logit_each if is_plain else batch.cu_num_logits[1:]
+    sampled = Sampled(counts, rejected, None, logit_ends, batch.seq_lens)
     step.check_sampled(site, output.sampled_token_ids, worker.vocab_size, sampled)
 
 
@@ -151,9 +155,8 @@ def _check_sampled(site: Site, result: Any, batch: Any, worker: Worker, step: St
 def hidden_states(call: Call, worker: Worker, step: Step) -> None:
     """Check the tokens whose logits nobody reads: those of prompts, and rejected drafts."""
     batch = call["input_batch"]
-    if batch.num_tokens > batch.num_reqs or getattr(batch, "has_prefill", True):
-        ends = batch.query_start_loc[1 : batch.num_reqs + 1]
-        step.check_hidden_states(HIDDEN_STATES, call["hidden_states"][: batch.num_tokens], ends)
+    ends = worker.ends(batch.query_start_loc, batch.num_reqs)
+    step.check_hidden_states(HIDDEN_STATES, call["hidden_states"][: batch.num_tokens], ends)
 
 
 def inspect(runner: Any) -> Inspection:
@@ -166,7 +169,7 @@ def inspect(runner: Any) -> Inspection:
 
 SITES = [
     *step_probes(RUNNER),
-    Probe("KV scrubbing", RUNNER, "GPUModelRunner.update_requests", before=requests_update),
+    Probe("KV scrubbing", RUNNER, "GPUModelRunner.update_requests"),
     Probe(
         "penalties",
         PENALTIES,
@@ -187,7 +190,13 @@ SITES = [
         optional=True,
     ),
     Probe("logits", SAMPLER, "Sampler.apply_sampling_params", after=processed_logits),
-    Probe("logits", SAMPLER, "Sampler.sample", after=logits_of_older_samplers),
+    Probe(
+        "logits",
+        SAMPLER,
+        "Sampler.sample",
+        after=processed_logits,
+        unless="Sampler.apply_sampling_params",
+    ),
     *(
         Probe("logprobs", LOGPROBS, function, ("sampled_token_ids",), before=gathered_ids)
         for function in ("compute_topk_scores", "compute_topk_logprobs")
@@ -219,4 +228,4 @@ SITES = [
     ),
     *v2_drafters.PROBES,
 ]
-PROBES = [*SITES, startup_probe("vLLM's V2 runner", RUNNER, SITES, OUTPUT, inspect)]
+PROBES = [*SITES, startup_probe("vLLM's V2 runner", RUNNER, SITES, OUTPUT, scrub_later, inspect)]

@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -18,7 +21,6 @@ from tokensan.probes import (
     Stage,
     Step,
     contained,
-    current_step,
     dispensable,
 )
 from tokensan.probes.adapters.vllm import messages, ranks
@@ -30,11 +32,14 @@ from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
 from tokensan.probes.adapters.vllm.runners.handover import NAN_PROBE, Handover
 from tokensan.probes.adapters.vllm.weights import changes
 from tokensan.probes.adapters.vllm.weights.changes import WeightChanges
+from tokensan.probes.attaching.patching import attach
+from tokensan.probes.guard.workers.step import running
 
 HIDDEN_STATES = Site(Event.HIDDEN_STATES, "GPUModelRunner.execute_model")
 
 _GPU_WORKER = "vllm.v1.worker.gpu_worker"
 _ATTRIBUTE = "tokensan_worker"
+_CACHED_VIEWS = 4096
 _scrub = contained("KV scrubbing", layouts.scrub)
 
 
@@ -46,8 +51,13 @@ class Worker:
         output_site: Site,
         stages: set[str],
         unguarded: list[str],
+        carry_out_later: Callable[["Worker"], None],
     ) -> None:
-        """`stages` names those that each step of this rank should pass."""
+        """`stages` names those that each step of this rank should pass.
+
+        `carry_out_later` arranges for what is left of a step's orders to be done in time.
+        """
+        self._carry_out_later = contained("KV scrubbing", carry_out_later)
         config = runner.vllm_config
         model, returns_output = str(config.model_config.served_model_name), ranks.returns_output()
         self.runner = runner
@@ -92,27 +102,33 @@ class Worker:
         )
         self.device = self.session.device
         self.handover = Handover(self.session, self._book, output_site, self.vocab_size)
+        self._views: dict[tuple[int, int], torch.Tensor] = {}
+        with torch.inference_mode(False):
+            rows = config.scheduler_config.max_num_seqs
+            self.one_logit_each = torch.arange(1, rows + 1, dtype=torch.int32, device=self.device)
+        if runner.is_pooling_model and (module := sys.modules.get(_GPU_WORKER)):
+            attach([_POOLING_STAGE], module)
         setattr(runner, _ATTRIBUTE, self)
 
     def begin(self, scheduler_output: Any) -> None:
         """Begin a step, unless it is empty or a warm-up."""
         self.previous_step = self.step or self.previous_step
         self.step = self.exempt = None
-        envelope = messages.read_envelope(scheduler_output)
+        envelope, self.scheduler_output = messages.read_envelope(scheduler_output), scheduler_output
         self.orders = Orders(*envelope.orders) if envelope.orders else None
         if self.orders is not None:
             for fields in self.orders.watches:
                 self.watcher.add(Watch(*fields))
             if self.runner.vllm_config.kv_transfer_config is None:
                 self.scrub()
+            self._carry_out_later(self)
         scheduled = scheduler_output.num_scheduled_tokens
-        if new_requests := self._book.update(scheduler_output, envelope.traceparents):
-            self.session.new_requests(new_requests)
-        if self.arrivals.suspects:
+        if scheduler_output.scheduled_new_reqs or scheduler_output.finished_req_ids:
+            self.session.new_requests(self._book.update(scheduler_output, envelope.traceparents))
             self.arrivals.forget(scheduler_output.finished_req_ids)
         if not scheduled or (envelope.stamp is None and all(each[:1] == "_" for each in scheduled)):
             return  # a warm-up's requests are made up, and no scheduler has seen them
-        self.handover.envelope, self.scheduler_output = envelope, scheduler_output
+        self.handover.envelope = envelope
         is_decode = _is_decode(scheduler_output) if self.session.stages.is_open else None
         step = self.step = self.session.step(stamp=envelope.stamp, is_decode=is_decode)
         step.memo = self
@@ -129,10 +145,21 @@ class Worker:
     ) -> None:
         drafts = self.scheduler_output.scheduled_spec_decode_tokens
         step.batch = Batch(request_ids, drafts, discarded)
-        if (exempt := self._book.exempt(self.scheduler_output, request_ids)) is not None:
+        if self._book.unchecked_prompts and (
+            exempt := self._book.exempt(self.scheduler_output, request_ids)
+        ):
             pinned = self.device.type == "cuda"
             counts = torch.tensor(exempt, dtype=torch.int32, device="cpu", pin_memory=pinned)
             self.exempt = counts.to(self.device, non_blocking=True)
+
+    def ends(self, starts: torch.Tensor, count: int) -> torch.Tensor:
+        """Return `starts[1 : count + 1]`. vLLM reuses that buffer, and a slice takes a while."""
+        view = self._views.get(key := (starts.data_ptr(), count))
+        if view is None:
+            if len(self._views) > _CACHED_VIEWS:
+                self._views.clear()
+            view = self._views[key] = starts[1 : count + 1]
+        return view
 
     def scrub(self) -> None:
         """Zero the blocks that this step's orders name, unless that has been done."""
@@ -141,12 +168,24 @@ class Worker:
             self.orders = self.orders._replace(to_zero=[])
 
 
+def before_next_call(runner: Any, method: str, hook: Callable[[], None]) -> None:
+    """Run `hook` before the next call of a runner's method, at no cost to other steps."""
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        patch.stop()
+        contained(f"GPUModelRunner.{method}", hook)()
+        return getattr(runner, method)(*args, **kwargs)
+
+    patch = mock.patch.object(runner, method, once)
+    patch.start()
+
+
 def in_step(hook: Callable[[Call, Worker, Step], None]) -> Callable[[Call], None]:
     """Run `hook` only inside a real step: warm-up and profile runs call the same functions."""
 
     @functools.wraps(hook)
     def run(call: Call) -> None:
-        step = current_step()
+        step = running.get(get_ident())
         if step is not None and step.memo is not None:
             hook(call, step.memo, step)
 
@@ -174,14 +213,7 @@ def step_probes(runner_module: str) -> list[Probe]:
         on_runner("dummy runs", "capture_model", around=_dummy_run),
         # A device-side assert shows at whichever call next waits for the device.
         on_runner("crashes", "take_draft_token_ids", optional=True),
-        Probe(
-            "crashes",
-            _GPU_WORKER,
-            "Worker.execute_model",
-            after=_end_pooling_stage,
-            failed=_crash,
-            optional=True,
-        ),
+        Probe("crashes", _GPU_WORKER, "Worker.execute_model", failed=_crash, optional=True),
         NAN_PROBE,
         *changes.PROBES,
     ]
@@ -193,16 +225,18 @@ def worker_of(owner: Any) -> Worker | None:
 
 
 def _new_step(call: Call) -> contextlib.AbstractContextManager[Any] | None:
-    if worker := worker_of(call["self"]):
-        worker.begin(output := call["scheduler_output"])
-        if worker.watcher.watched and (due := worker.watcher.in_step(output)) and worker.step:
-            call.memo = due
-            return worker.watcher.watching(worker.step, output, due)
-    return _same_step(call)
+    worker: Worker | None = getattr(call.args[0], _ATTRIBUTE, None)
+    if worker is None:
+        return None
+    worker.begin(output := call["scheduler_output"])
+    if worker.watcher.watched and (due := worker.watcher.in_step(output)) and worker.step:
+        call.memo = due
+        return worker.watcher.watching(worker.step, output, due)
+    return worker.step or worker.session.dummy
 
 
 def _same_step(call: Call) -> Step | None:
-    worker = getattr(call["self"], _ATTRIBUTE, None)
+    worker = getattr(call.args[0], _ATTRIBUTE, None)
     return worker and (worker.step or worker.session.dummy)
 
 
@@ -231,6 +265,11 @@ def _end_pooling_stage(call: Call) -> None:
     worker = worker_of(call["self"])
     if call.result is None and worker and worker.step and worker.runner.is_pooling_model:
         call.result = worker.handover.after_step(worker.step, None)
+
+
+_POOLING_STAGE = Probe(
+    "pooling stages", _GPU_WORKER, "Worker.execute_model", after=_end_pooling_stage
+)
 
 
 def _crash(call: Call) -> None:
