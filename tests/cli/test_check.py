@@ -10,7 +10,7 @@ from tests.support.wrapped import FAULTS, finish, python, running, wrapped
 from tokensan.tracer.records import TRACE_FILE_NAME, Event
 
 GUARD = 'emit(Event.PROBES, adapter="toy", mode="guard", attached=["sampler"])'
-PLUGIN = "from tokensan.probes import activation; activation.activate_as_plugin()"
+PLUGIN = "from tokensan.probes.attaching import activation; activation.activate_as_plugin()"
 TRACE = ("--trace-dir", "trace")
 
 

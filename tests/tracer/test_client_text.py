@@ -35,7 +35,7 @@ print("INFO [logger.py:49] Received request cmpl-ID: params", file=sys.stderr)
 print("50%|#####     | 1/2", end="", file=sys.stderr)
 fault("real")
 """
-PLUGIN = "from tokensan.probes import activation; activation.activate_as_plugin()"
+PLUGIN = "from tokensan.probes.attaching import activation; activation.activate_as_plugin()"
 
 
 @pytest.fixture(scope="module")
