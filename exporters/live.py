@@ -12,7 +12,7 @@ from tokensan.exporters.outbox import CAPACITY, Outbox
 from tokensan.exporters.spans import Span, SpanBuilder
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.read.tracker import IncidentTracker
-from tokensan.tracer.records import Record
+from tokensan.tracer.records import Event, Record
 from tokensan.tracer.settings import Settings
 from tokensan.tracer.write.writer import warn_once
 
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class LiveSpans:
-    """Sends each incident at its outcome, or after a quiet second. Only `close` waits."""
+    """Sends each incident at its outcome, or after a quiet second. Only `close` waits.
+
+    A NaN's origin is sent when it comes, whether before the rest or long after.
+    """
 
     def __init__(self, targets: Sequence[Destination], on_loss: Callable[[int, str], None]) -> None:
         self._outboxes = [Outbox(target, on_loss) for target in targets]
@@ -35,6 +38,9 @@ class LiveSpans:
     def feed(self, record: Record) -> None:
         self._tracker.add(record)
         self._put(self._builder.of_run(record))
+        may_bring_an_origin = record["event"] in (Event.NAN_ORIGIN, Event.RETRY)
+        if may_bring_an_origin and (incident := self._tracker.under_way(record)):
+            self._put(self._builder.of_origin(incident, self._tracker.history))
 
     def tick(self) -> None:
         self._send(self._tracker.closed())

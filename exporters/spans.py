@@ -7,17 +7,18 @@ supervisor, a sidecar and a later `tokensan export` all build the same trace.
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 from tokensan.tracer import codec
-from tokensan.tracer.read.history import History
-from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.places import describe_origin
+from tokensan.tracer.read.history import History, Run
+from tokensan.tracer.read.incidents import Incident, precedence
 from tokensan.tracer.read.schema import FIELD_TYPES, seconds
-from tokensan.tracer.records import TRACEPARENT, Event, Record
+from tokensan.tracer.records import TRACEPARENT, Cause, Event, Record
 from tokensan.tracer.report.diagnosis import diagnose
-from tokensan.tracer.report.nan_origin import describe_origin
 from tokensan.tracer.report.narrative import what_happened
 from tokensan.tracer.text import printable
 
@@ -54,44 +55,75 @@ class Span(NamedTuple):
     run_id: str | None
 
 
+@dataclass
+class _Root:
+    """What the later parts of a live incident need of its first."""
+
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    start: int
+    shared: Tags  # those of every span
+    is_built: bool = False
+    origin: tuple[bool, int] | None = None  # the precedence of the origin that has a span
+
+
 class SpanBuilder:
     """Remembers what it has built, since a live incident may arrive in parts."""
 
     def __init__(self) -> None:
-        self._built: LRUCache[int, int] = LRUCache(_REMEMBERED)  # root span id to trace id
+        self._roots: LRUCache[int, _Root] = LRUCache(_REMEMBERED)
+        self._of_runs: LRUCache[int, bool] = LRUCache(_REMEMBERED)  # by span id
 
     def of_incident(self, incident: Incident, history: History) -> Iterator[Span]:
-        """Yield the root, unless an earlier part brought it, and a span for each hop."""
+        """Yield the root and the origin, unless an earlier part did, and a span for each hop."""
         if incident.is_notice:
             return
-        first, name = incident.first, _name_of(incident.first)
-        run_id, root_id = first.get("run_id"), _digest(8, name)
-        run = history.runs.get(run_id)
-        model = (incident.request or {}).get("model") or (run.model if run else None)
-        shared = _tags(
-            {"id": incident.request_id, "model": model}.items(), prefix="gen_ai.request."
-        )
-        trace_id = self._built.get(root_id)
-        if trace_id is None:
-            trace_id, parent_id = _caller(incident.request) or (_digest(16, name), None)
-            self._built[root_id] = trace_id
-            start, duration = _extent(incident)
-            if incident.birth and start:
-                start, duration = start - 1, duration + 1
+        root, run_id = self._root_of(incident, history), incident.first.get("run_id")
+        trace_id, root_id = root.trace_id, root.span_id
+        if not root.is_built:
+            root.is_built = True
+            start, duration = root.start, sum(_extent(incident)) - root.start
             title = f"incident {printable(incident.cause)}"
-            tags = shared | _root_tags(incident)
+            tags = root.shared | _root_tags(incident)
             error = printable(what_happened(incident), MAX_TAG_LENGTH)
-            yield Span(title, trace_id, root_id, parent_id, start, duration, tags, error, run_id)
-        if birth := incident.birth:  # found later, and shown as the chain's first hop
-            origin, span_id = birth.get("nan_origin") or {}, _digest(8, (root_id, "nan_origin"))
-            tags = shared | _tags(origin.items(), prefix="tokensan.nan_origin.")
-            start, error = max(_extent(incident)[0] - 1, 0), describe_origin(origin)
-            yield Span("nan_origin", trace_id, span_id, root_id, start, 1, tags, error, run_id)
+            yield Span(
+                title, trace_id, root_id, root.parent_id, start, duration, tags, error, run_id
+            )
+        yield from self.of_origin(incident, history)
         for hop in incident.hops:
             span_id = _digest(8, (root_id, hop.get("model_role"), *map(hop.get, _WHICH_RECORD)))
-            tags = shared | _tags(hop.items())
+            tags = root.shared | _tags(hop.items())
             title, error = printable(hop["event"]), _fault(hop)
             yield Span(title, trace_id, span_id, root_id, _start(hop), 1, tags, error, run_id)
+
+    def of_origin(self, incident: Incident, history: History) -> Iterator[Span]:
+        """Yield the span of a NaN's origin, named for its module, unless one as good was built."""
+        if not (origin := incident.detail("nan_origin")):
+            return
+        root, place = self._root_of(incident, history), precedence(incident.birth or {})
+        if root.origin is not None and root.origin <= place:
+            return
+        root.origin = place
+        # The root may have left before the origin was known, and so have a poorer diagnosis.
+        tags = root.shared | _diagnosis_tags(incident) | {"tokensan.event": Event.NAN_ORIGIN.value}
+        tags |= _tags(origin.items(), prefix="tokensan.nan_origin.")
+        title = printable(origin.get("module") or Event.NAN_ORIGIN)
+        span_id, run_id = _digest(8, (root.span_id, "nan_origin", place)), incident.first["run_id"]
+        error = describe_origin(origin)
+        yield Span(title, root.trace_id, span_id, root.span_id, root.start, 1, tags, error, run_id)
+
+    def _root_of(self, incident: Incident, history: History) -> _Root:
+        name = _name_of(incident.first)
+        span_id = _digest(8, name)
+        if span_id not in self._roots:
+            trace_id, parent_id = _caller(incident.request) or (_digest(16, name), None)
+            # Leave room for an origin, which is found later and shown as the chain's first hop.
+            has_room = bool(incident.birth) or incident.cause == Cause.NAN_LOGITS
+            start = max(_extent(incident)[0] - has_room, 0)
+            shared = _shared_tags(incident, history.runs.get(incident.first.get("run_id"), Run()))
+            self._roots[span_id] = _Root(trace_id, span_id, parent_id, start, shared)
+        return self._roots[span_id]
 
     def of_run(self, record: Record) -> Iterator[Span]:
         """Yield the span of a run's event. Ranks that attach the same probes share theirs."""
@@ -100,9 +132,9 @@ class SpanBuilder:
             return
         name = [*map(record.get, _WHAT_PROBES_SAY if event == Event.PROBES else _WHICH_RECORD)]
         trace_id, span_id = _digest(16, name), _digest(8, name)
-        if span_id in self._built:
+        if span_id in self._of_runs:
             return
-        self._built[span_id] = trace_id
+        self._of_runs[span_id] = True
         tags = _tags(record.items()) | _tags([("model", record.get("model"))], "gen_ai.request.")
         error, run_id = _trouble(record), record.get("run_id")
         yield Span(str(event), trace_id, span_id, None, _start(record), 1, tags, error, run_id)
@@ -141,21 +173,38 @@ def _extent(incident: Incident) -> tuple[int, int]:
     return min(times), max(times) - min(times) + 1
 
 
-def _root_tags(incident: Incident) -> Tags:
-    request, diagnosis = incident.request or {}, diagnose(incident)
+def _shared_tags(incident: Incident, run: Run) -> Tags:
+    """Return the tags by which the engine's own spans know the request."""
+    is_vllm = "vllm" in run.versions or incident.setup.get("engine") == "vllm"
+    fields = {
+        "id": incident.vllm_request_id if is_vllm else incident.request_id,
+        "model": (incident.request or {}).get("model") or run.model,
+    }
+    return _tags(fields.items(), prefix="gen_ai.request.")
+
+
+def _diagnosis_tags(incident: Incident) -> Tags:
+    diagnosis = diagnose(incident)
     fields = {
         "request_id": incident.request_id,
         "cause": incident.cause,
+        "diagnosis": diagnosis.sentence,
+        "try": "; ".join(diagnosis.advice) or None,
+    }
+    return _tags(fields.items())
+
+
+def _root_tags(incident: Incident) -> Tags:
+    request = incident.request or {}
+    fields = {
         "outcome": incident.outcome,
         "value": incident.value,
         "origin": incident.origin,
-        "diagnosis": diagnosis.sentence,
-        "try": "; ".join(diagnosis.advice) or None,
         **{name: incident.first.get(name) for name in _OF_THE_ORIGIN},
         **{name: request.get(name) for name in _OF_THE_REQUEST},
     }
-    parameters = request.get("parameters") or {}
-    return _tags(fields.items()) | _tags(parameters.items(), prefix="tokensan.parameters.")
+    parameters = _tags((request.get("parameters") or {}).items(), prefix="tokensan.parameters.")
+    return _diagnosis_tags(incident) | _tags(fields.items()) | parameters
 
 
 def _fault(hop: Record) -> str:

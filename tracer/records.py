@@ -87,7 +87,8 @@ class Event(Name):
     RETRY = "request_retried"  # it is being computed again, after a NaN
     OUTCOME = "request_outcome"  # outcome; written once, when the request ends
 
-    RUN_START = "run_start"  # versions, program
+    RUN_START = "run_start"  # versions, program, settings
+    SERVER = "server_facts"  # server (see `write.server_facts.ServerFacts`), settings
     # adapter, mode ("guard" or "observe"), attached (names), missing (name to reason),
     # unguarded (sentences), versions, untested (engines and their versions), model
     PROBES = "probes_attached"
@@ -118,6 +119,7 @@ ABOUT_A_REQUEST = frozenset({Event.REQUEST, Event.NAN_ORIGIN, Event.RETRY, Event
 ABOUT_THE_RUN = frozenset(
     {
         Event.RUN_START,
+        Event.SERVER,
         Event.PROBES,
         Event.HEALTH,
         Event.POLICY_SWITCH,

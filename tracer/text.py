@@ -5,6 +5,7 @@ import re
 
 MAX_ID_LENGTH = 256
 _BACKTICKS = re.compile("`+")
+_IN_THE_HUBS_CACHE = re.compile(r"models--([^/]+?)--([^/]+)")
 
 
 def printable(value: object, limit: int = 200) -> str:
@@ -36,6 +37,12 @@ def code_block(text: str, language: str = "text") -> str:
     """Return a Markdown block that nothing in `text` can close."""
     fence = "`" * max(3, _longest_backticks(text) + 1)
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+def hub_name(path: str) -> str | None:
+    """Return `owner/model` for a path in Hugging Face's cache."""
+    cached = _IN_THE_HUBS_CACHE.search(path)
+    return cached and "/".join(cached.groups())
 
 
 def counted(number: int, noun: str) -> str:

@@ -39,7 +39,8 @@ def test_an_incident_is_a_root_with_a_span_for_each_hop_at_its_recorded_time():
     root, *children = spans_of(request, *hops, outcome("a"))
 
     assert (root.name, root.parent_id) == ("incident nan_logits", None)
-    assert root.error == "token id 100 is outside the vocabulary [0, 100)"
+    assert root.error == "the logits held NaN or +inf"
+    assert children[0].error == "id 100 is outside [0, 100)"
     assert root.tags.items() >= {
         ("gen_ai.request.id", "a"),
         ("gen_ai.request.model", "tiny"),

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from tokensan.cli.main import main
 from tokensan.tracer.read.incidents import Trace
 from tokensan.tracer.records import COMMON_FIELDS, Event
+from tokensan.tracer.write.server_facts import ServerFacts
 
 # Real runs: vLLM 0.17.1 under the policies trace and drop, then a PyTorch program with no adapter.
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "trace-v1.jsonl"
@@ -53,6 +54,16 @@ def outcome(name="request_failed", request="r", **fields):
 
 def described(request="r", constraints=(), **parameters):
     return record(Event.REQUEST, request, parameters=parameters, constraints=list(constraints))
+
+
+def server(**changes):
+    """The facts of a server on which every piece of advice applies, unless it is changed."""
+    settings = dict.fromkeys(("recover", "logits", "check_indices", "launch_blocking"), False)
+    settings |= {"breaker": 0, "nan_origin": True}
+    facts = ServerFacts("vllm", "acme/llama", "float16", "fp8", False, True, "awq")._asdict()
+    for name, value in changes.items():
+        (settings if name in settings else facts)[name] = value
+    return record(Event.SERVER, server=facts, settings=settings)
 
 
 def jsonl(records):

@@ -138,7 +138,7 @@ def test_nothing_is_claimed_without_its_evidence(records, claim):
 
 
 def test_a_log_s_one_hop_still_tells_of_the_broken_row():
-    assert "sampled from a broken logits row" in report(hop(value=None, cause="nan_logits"))
+    assert "sampled from a broken logits row" in report(hop(value=None, cause="all_masked_logits"))
 
 
 def test_a_cause_from_elsewhere_is_passed_on():

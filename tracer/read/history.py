@@ -42,6 +42,27 @@ class Run:
     adapters: set[str] = field(default_factory=set)  # those that attached
     stops: list[Stop] = field(default_factory=list)  # oldest first
     starts: list[Start] = field(default_factory=list)  # likewise
+    servers: list[Record] = field(default_factory=list)  # `server_facts` records
+    settings: list[Record] = field(default_factory=list)  # those of each start
+
+    def setup_of(self, records: list[Record]) -> Record:
+        """Return the facts and settings of the server that wrote `records`.
+
+        A run may have several servers. Where it is not known which it was, only what they all
+        agree on is returned.
+        """
+        writers = {(each["host"], each["pid"]) for each in records}
+        own = [each for each in self.servers if (each["host"], each["pid"]) in writers]
+        setups = [
+            (each.get("settings") or {}) | (each.get("server") or {})
+            for each in own or self.servers
+        ]
+        first, *others = setups or self.settings or [{}]
+        return {
+            name: value
+            for name, value in first.items()
+            if all(other.get(name) == value for other in others)
+        }
 
 
 class History:
@@ -80,6 +101,9 @@ class History:
                 time = seconds(record.get("time")) or 0
                 stop = Stop(time, record.get("reason"), record.get("error"))
                 bisect.insort(stops, stop, key=_time_of)
+        elif event == Event.SERVER:
+            if len(servers := self._run(record).servers) < _REMEMBERED:
+                servers.append(record)
         elif event == Event.RUN_END:
             self._add_end(record)
         elif event in (Event.RUN_START, Event.PROBES):
@@ -87,6 +111,8 @@ class History:
             if event == Event.RUN_START:
                 run_id, host, pid = map(record.get, ("run_id", "host", "pid"))
                 run.starts.append(Start(run_id, host, pid, seconds(record.get("time")) or 0))
+                if (given := record.get("settings") or {}) not in run.settings[:_REMEMBERED]:
+                    run.settings.append(given)
             elif record.get("attached"):
                 run.adapters.add(str(record.get("adapter")))
             run.versions.update(record.get("versions") or {})

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from tokensan.tracer.read.history import History, Stop
-from tokensan.tracer.read.request_ids import is_known_as
+from tokensan.tracer.read.request_ids import is_known_as, vllm_request_id
 from tokensan.tracer.read.schema import seconds
 from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
@@ -70,7 +70,13 @@ class Incident:
         self.time = seconds(self.first["time"])
         self.stop: Stop | None = None  # if the engine stopped while this was open
         self.was_retried = False
+        self.setup: Record = {}  # what is known of its server's facts and tokensan's settings
         self.resumed = False  # an IncidentTracker gave out an earlier part of this incident
+
+    @property
+    def vllm_request_id(self) -> str | None:
+        """The request's id in vLLM's own spans, if its engine is vLLM."""
+        return vllm_request_id(self.request_id, self.first["engine_request_id"])
 
     def detail(self, name: str) -> Any:
         """Return a field from the first of its records that has it, or None."""
@@ -81,7 +87,7 @@ class Incident:
         recorded = (
             (self.first.get("request_ids") or ())
             if self.origin == Event.CRASH
-            else (self.request_id, self.first["engine_request_id"])
+            else (self.request_id, self.first["engine_request_id"], self.vllm_request_id)
         )
         return any(is_known_as(each, name) for each in recorded if isinstance(each, str))
 
@@ -122,9 +128,8 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
     real_endings = [each for each in endings if each.get("outcome") not in ONLY_A_NOTICE]
     real_endings.sort(key=lambda each: each.get("outcome") == Outcome.RECOVERED)  # not for long
     ending = next(iter(real_endings + endings[::-1]), None)
-    # A later pipeline stage only sees the NaN arrive.
     births = [each for each in records if each["event"] == Event.NAN_ORIGIN]
-    birth = min(births, key=lambda each: each.get("first_layer") or 0, default=None)
+    birth = min(births, key=precedence, default=None)
     is_told = faults or (not notices and (request or ending or birth))
     found = [Incident(faults, request, ending, birth)] if is_told else []
     if found:
@@ -135,9 +140,19 @@ def incidents_of(records: list[Record], history: History) -> list[Incident]:
         found.append(Incident(notices, request, None if faults else ending))
         if _outcome_of(faults) == Outcome.REQUEST_FAILED:
             found[-1].outcome = Outcome.PAST_END.value  # steps that were in flight when it failed
+    run = history.runs.get(records[0]["run_id"])
     for incident in found:
         incident.look_for_a_stop(history)
+        incident.setup = run.setup_of(records) if run else {}
     return found
+
+
+def precedence(birth: Record) -> tuple[bool, int]:
+    """Return a key that is lowest for the `nan_origin` record that counts.
+
+    One that names no module gives way. A later pipeline stage only sees the NaN arrive.
+    """
+    return bool((birth.get("nan_origin") or {}).get("missing")), birth.get("first_layer") or 0
 
 
 def is_being_retried(records: list[Record]) -> bool:

@@ -13,6 +13,21 @@ _PREFIXES = (
 _PART = r"_\d+|(-\d+)?-[0-9a-f]{16,32}-beam-\d+|-prompt-\d+(-chunk-\d+)?|-lang_detect"
 # Elsewhere `-0` is gone from the id already, so that `ticket` must not find `ticket-42`.
 _NUMBERED = ("generate-tokens-", "generative-scoring-", "decision-", "transcribe-", "translate-")
+# What vLLM's engine adds: the number of one of `n` samples, and eight random characters.
+_SAMPLE, _RANDOM = re.compile(r"^\d+_"), re.compile(r"-[0-9a-f]{8}$")
+
+
+def vllm_request_id(client_id: str | None, engine_id: str | None) -> str | None:
+    """Return vLLM's `external_req_id`, which its own spans have as `gen_ai.request.id`.
+
+    For the engine's `1_cmpl-7f3a-0-9c2e41d0`, whose client knows `cmpl-7f3a`, it is `cmpl-7f3a-0`.
+    """
+    if client_id is None or engine_id is None:
+        return client_id
+    for added in (_SAMPLE, _RANDOM):
+        if (shorter := added.sub("", engine_id)).startswith(client_id):
+            engine_id = shorter
+    return engine_id if engine_id.startswith(client_id) else client_id
 
 
 def is_known_as(recorded: str, name: str) -> bool:

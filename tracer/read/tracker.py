@@ -20,7 +20,7 @@ class IncidentTracker:
         self.history = History()
         self._capacity = capacity
         self._open: OrderedDict[object, tuple[list[Record], float]] = OrderedDict()
-        self._given_out: LRUCache[object, bool] = LRUCache(4 * capacity)
+        self._given_out: LRUCache[object, bool] = LRUCache(4 * capacity)  # false for a notice
         self._closed: list[Incident] = []
 
     def add(self, record: Record, now: float | None = None) -> None:
@@ -52,17 +52,27 @@ class IncidentTracker:
         closed, self._closed = self._closed, []
         return closed
 
+    def under_way(self, record: Record) -> Incident | None:
+        """Return the incident of `record` as it stands, if its request is being computed again.
+
+        Such an incident closes only when its request ends, which may take minutes.
+        """
+        records, _ = self._open.get(owner_of(record), ([], 0))
+        found = incidents_of(records, self.history) if is_being_retried(records) else []
+        return next((each for each in found if not each.is_notice), None)
+
     def flush(self) -> list[Incident]:
         """Return all the remaining incidents, ended or not."""
         return self.closed(math.inf)
 
     def _close(self, owner: object) -> None:
         records, _ = self._open.pop(owner)
-        resumed = owner in self._given_out
+        is_known, resumed = owner in self._given_out, self._given_out.get(owner, False)
         for incident in incidents_of(records, self.history):
-            if resumed and not incident.hops:
+            if resumed and not (incident.hops or incident.birth):
                 continue  # a request that went on has ended, and its incident was told long ago
+            if is_known and not (resumed or incident.hops or incident.ending):
+                continue  # the late origin of what was only a notice
             incident.resumed = resumed and not incident.is_notice
             self._closed.append(incident)
-            if not incident.is_notice:
-                self._given_out[owner] = True
+            self._given_out[owner] = self._given_out.get(owner, False) or not incident.is_notice

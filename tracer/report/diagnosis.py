@@ -6,7 +6,7 @@ from tokensan.tracer.parameters import extreme_parameters
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.report.facts import Diagnosis, Facts
-from tokensan.tracer.report.nan_origin import diagnose_origin
+from tokensan.tracer.report.nan_origin import diagnose_origin, steps_without_an_origin
 from tokensan.tracer.report.program_diagnosis import diagnose_index, diagnose_row
 from tokensan.tracer.text import printable
 
@@ -41,6 +41,11 @@ def advice(incident: Incident) -> list[str]:
 def _crash(facts: Facts) -> Diagnosis:
     if facts.first.get("in_program"):
         is_on_a_gpu = facts.first.get("wording") in _OF_THE_DEVICE
+        if is_on_a_gpu and facts.setup.is_on("check_indices"):
+            return Diagnosis(
+                "the index was not seen, though indices were being checked",
+                ["if the call is compiled, run it with no torch.compile, which hides its indices"],
+            )
         return Diagnosis(
             "the index was not seen: "
             + (
@@ -56,9 +61,11 @@ def _crash(facts: Facts) -> Diagnosis:
             ],
         )
     steps = []
-    if facts.first.get("wording") in _OF_THE_DEVICE:
+    blocking = None if facts.setup.is_on("launch_blocking") else "CUDA_LAUNCH_BLOCKING=1"
+    flags = " and ".join(filter(None, (blocking, facts.setup.eager_flag)))
+    if flags and facts.first.get("wording") in _OF_THE_DEVICE:
         steps.append(
-            "run with CUDA_LAUNCH_BLOCKING=1 and --enforce-eager: a GPU reports an error at some "
+            f"run with {flags}: a GPU reports an error at some "
             "later call, so the line above need not be the one at fault"
         )
     if facts.first.get("request_ids"):
@@ -101,21 +108,8 @@ def _all_masked(facts: Facts) -> Diagnosis:
 
 
 def _nan_logits(facts: Facts) -> Diagnosis:
-    largest = facts.hop(Event.LOGITS).get("logits_max")
-    what = {"nan": "NaN", "inf": "+inf"}.get(largest or "", "NaN or +inf")
-    steps = []
-    if facts.request.get("lora"):
-        steps.append(f"send the request without its LoRA, {printable(facts.request['lora'])}")
-    if "logit_bias" in facts.constraints:
-        steps.append("send the request without logit_bias, which is added to the logits")
-    steps += [
-        "if the same request always does this, suspect overflow: use bfloat16 or float32 in place "
-        "of float16, and no quantized weights or KV cache",
-        "if unrelated requests do it, suspect a kernel or the device: turn CUDA graphs off "
-        "(--enforce-eager) and try another GPU. TOKENSAN_BREAKER stops a server that fails "
-        "every request",
-    ]
-    return Diagnosis(f"{facts.what_was_broken} held {what}{facts.at_position}", steps)
+    held = f"{facts.what_was_broken} held {facts.not_a_number}{facts.at_position}"
+    return Diagnosis(held, steps_without_an_origin(facts))
 
 
 def _parameter_overflow(facts: Facts) -> Diagnosis:
@@ -143,9 +137,10 @@ def _sampler_out_of_range(facts: Facts) -> Diagnosis:
 
 
 def _placeholder_leak(facts: Facts) -> Diagnosis:
-    no_async = (
-        "run with --no-async-scheduling; if that ends it, look at requests that were preempted "
-        "or skipped a step, whose placeholders are the ones left unfilled"
+    flag = facts.setup.sync_flag
+    no_async = (f"run with {flag}; if that ends it, " if flag else "") + (
+        "look at requests that were preempted or skipped a step, whose placeholders are the ones "
+        "left unfilled"
     )
     if facts.witness["event"] == Event.NEXT_TOKEN:
         return Diagnosis(
@@ -225,12 +220,13 @@ def _multimodal_marker(facts: Facts) -> Diagnosis:
 
 
 def _garbage_value(facts: Facts) -> Diagnosis:
+    eager = f"with {flag}, or " if (flag := facts.setup.eager_flag) else ""
     return Diagnosis(
         "the value is far from any token id, as unwritten, freed or overwritten memory would be",
         [
             "look for a buffer from torch.empty that is read past what was written, or one that "
             "another stream or a CUDA graph reuses",
-            "run with --enforce-eager, or under compute-sanitizer --tool initcheck",
+            f"run {eager}under compute-sanitizer --tool initcheck",
         ],
     )
 
@@ -266,7 +262,9 @@ def _unknown(facts: Facts) -> Diagnosis:
     if facts.incident.origin in (Event.RECOVERED, Event.SAMPLER_OUTPUT):
         return Diagnosis(
             f"the sampler returned this id{facts.at_position}; its logits were not seen",
-            ["run with TOKENSAN_LOGITS=1, to tell broken logits from a faulty sampler"],
+            ["run `tokensan doctor` to see whether the probe of the logits is missing"]
+            if facts.setup.is_on("logits")
+            else ["run with TOKENSAN_LOGITS=1, to tell broken logits from a faulty sampler"],
         )
     if facts.incident.origin in (Event.DRAFT_OUTPUT, Event.ASYNC_DRAFTS):
         return Diagnosis(

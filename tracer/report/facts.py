@@ -7,6 +7,7 @@ from tokensan.tracer import codec
 from tokensan.tracer.parameters import masks_at
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import OF_LOGITS, Cause, Event, Record
+from tokensan.tracer.report.setup import Setup
 from tokensan.tracer.text import printable
 
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
@@ -23,6 +24,7 @@ class Facts:
     def __init__(self, incident: Incident) -> None:
         self.incident = incident
         self.first = incident.first
+        self.setup = Setup(incident.setup)
         self.is_call = incident.request_id is None
         self.is_crash = incident.origin == Event.CRASH
         self.request: Record = incident.request or {}
@@ -56,6 +58,12 @@ class Facts:
         if self.incident.origin == Event.HIDDEN_STATES:
             return "the hidden states"
         return "the result" if self.first.get("site") == Event.RESULT else "the logits"
+
+    @property
+    def not_a_number(self) -> str:
+        """What the broken row held, as far as that is recorded."""
+        largest = self.hop(Event.LOGITS).get("logits_max")
+        return {"nan": "NaN", "inf": "+inf"}.get(largest or "", "NaN or +inf")
 
     @property
     def at_position(self) -> str:

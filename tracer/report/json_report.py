@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.report.nan_origin import origin_of
 
-_DETAILS = ("index", "argument", "row", "column", "sample", "nan_origin")  # only where recorded
+_DETAILS = ("index", "argument", "row", "column", "sample")  # only where recorded
 
 
 def render_json(incidents: list[Incident]) -> Iterator[bytes]:
@@ -32,5 +33,6 @@ def summary(incident: Incident) -> dict[str, object]:
         "origin": incident.origin,
         "outcome": incident.outcome,
         **{name: value for name in _DETAILS if (value := incident.detail(name)) is not None},
+        **({"nan_origin": origin} if (origin := origin_of(incident)) else {}),
         "hops": incident.hops,
     }

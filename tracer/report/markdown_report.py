@@ -9,7 +9,12 @@ from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.report import narrative
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.overview import Overview
-from tokensan.tracer.report.sharing import shareable, shareable_incident, without_folders
+from tokensan.tracer.report.sharing import (
+    shareable,
+    shareable_incident,
+    shareable_model,
+    without_folders,
+)
 from tokensan.tracer.report.text_report import render_incident
 from tokensan.tracer.text import code_block, code_span, printable
 
@@ -47,7 +52,8 @@ def _sections(incident: Incident, run: Run) -> list[str]:
     facts = Facts(incident)
     request = facts.request
     blocks = [code_block(render_incident(incident, to_share=True))]
-    environment = shareable({**run.versions, "model": request.get("model") or run.model})
+    model = shareable_model(request.get("model") or run.model, run)
+    environment = shareable(run.versions) | {"model": model} | facts.setup.for_a_bug_report()
     blocks += ["### Environment", _list(environment) or "The trace does not record it."]
     if not facts.is_call:
         about = {

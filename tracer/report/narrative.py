@@ -15,6 +15,7 @@ _WRITES = (Event.ROTATION, Event.ASYNC_OUTPUT, Event.ASYNC_DRAFTS, Event.MODEL_I
 _BROUGHT = (Event.PARAMETERS, Event.PROMPT, Event.PENALTIES)
 _ALWAYS_THE_DRAFTERS = (Event.NEXT_TOKEN, Event.ROTATION, Event.DRAFT_OUTPUT, Event.ASYNC_DRAFTS)
 _CONTAINED = (Outcome.REQUEST_FAILED, Outcome.CONTINUED, Outcome.RECOVERED)
+_OF_A_NAN = (Cause.NAN_LOGITS, Cause.PARAMETER_OVERFLOW)
 _LOGITS_ROWS = {"-inf": "all -inf", "inf": "+inf", "nan": "NaN"}
 _ACTIONS: dict[str | None, str] = {
     Action.CLAMPED: "clamped",
@@ -74,7 +75,11 @@ def what_happened(incident: Incident) -> str:
     if incident.first.get("site") == Event.RESULT:
         return "its embedding, score or prompt logprobs were not finite"
     if incident.origin == Event.LOGITS and "site" in incident.first:
+        if incident.cause in _OF_A_NAN:
+            return f"the logits held {facts.not_a_number}, so no token can be sampled"
         return "no token can be sampled from a broken logits row"
+    if incident.cause in _OF_A_NAN:  # a bad id, if there is one, only follows from it
+        return f"the logits held {facts.not_a_number}"
     if facts.value is None:
         # A log has the cause and not the row's own record.
         if facts.hop(Event.LOGITS) or incident.cause in OF_LOGITS:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tokensan.tracer.parameters import extreme_parameters
-from tokensan.tracer.read.history import History
+from tokensan.tracer.read.history import History, Run
 from tokensan.tracer.read.incidents import Incident, Trace
 from tokensan.tracer.records import Cause
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.narrative import describe_stop
-from tokensan.tracer.report.sharing import listed, shareable
+from tokensan.tracer.report.sharing import listed, shareable, shareable_model
 from tokensan.tracer.report.timeline import Timeline
 from tokensan.tracer.text import counted, printable
 
@@ -168,7 +168,9 @@ class Overview:
         for key, record in self.history.probes.items():
             hosts = self.history.probe_hosts[key]
             on = f" on {listed(hosts, 'host', to_share=self._to_share)}" if is_a_fleet else ""
-            record = shareable(record) if self._to_share else record
+            if self._to_share:
+                run = self.history.runs.get(record.get("run_id"), Run())
+                record = shareable(record) | {"model": shareable_model(record.get("model"), run)}
             what = printable(record.get("adapter") or "a program")
             what += f" ({printable(record['model'])})" if record.get("model") else ""
             if attached := record.get("attached"):

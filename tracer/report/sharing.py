@@ -4,19 +4,20 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from tokensan.tracer.read.history import Run
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Record
 from tokensan.tracer.report.facts import short_frame
-from tokensan.tracer.text import counted, printable
+from tokensan.tracer.text import counted, hub_name, printable
 
 _MAX_LISTED = 8
-_FRAMES, _PATHS, _ROUTES = ("stack", "caller"), ("model", "lora"), ("endpoint",)
+_FRAMES, _ROUTES = ("stack", "caller"), ("endpoint",)
+_PATHS = ("model", "lora", "adapter", "checkpoint", "draft_checkpoint")
 _ROOT = r"(?:/|~[\w.-]*/|\.\.?/|[A-Za-z]:\\|\w+://)"
 # A folder's name may hold spaces, but does not begin or end with one.
 _FOLDERS = re.compile(
     rf"(?<![\w./\\~-]){_ROOT}/?(?:[^\s/\\]{{1,255}}(?: [^\s/\\]{{1,255}}){{0,4}}[/\\]+)*(?=[\w.<])"
 )
-_IN_THE_HUBS_CACHE = re.compile(r"models--([^/]+?)--([^/]+)")
 
 
 def shareable_incident(incident: Incident) -> Incident:
@@ -26,7 +27,21 @@ def shareable_incident(incident: Incident) -> Incident:
     )
     shared = Incident([*map(shareable, incident.hops)], request, ending, birth)
     shared.outcome, shared.stop = incident.outcome, incident.stop
+    shared.was_retried, shared.setup = incident.was_retried, shareable(incident.setup)
     return shared
+
+
+def shareable_model(model: str | None, run: Run) -> str | None:
+    """Return the name that a model was served under, which by default is its checkpoint's path.
+
+    Only the server knew whether `a/b` was a folder or a name on the hub, so its facts decide.
+    """
+    if not model:
+        return None
+    names = [(each.get("server") or {}).get("checkpoint") for each in run.servers]
+    *folders, last = model.rstrip("/").split("/")
+    is_a_path = last in names or (len(folders) > 1 and not re.match(_ROOT, model))
+    return hub_name(model) or _shareable("model", last if is_a_path else model)
 
 
 def shareable(record: Record) -> Record:
@@ -44,8 +59,8 @@ def _shareable(name: str, value: Any) -> Any:
     if name in _FRAMES:
         value = short_frame(value) if "-packages/" in value else value
     if name in (*_FRAMES, *_PATHS) and re.match(_ROOT, value):
-        cached = name in _PATHS and _IN_THE_HUBS_CACHE.search(value)
-        return "/".join(cached.groups()) if cached else re.split(r"[/\\]", value.rstrip("/"))[-1]
+        cached = name in _PATHS and hub_name(value)
+        return cached or re.split(r"[/\\]", value.rstrip("/"))[-1]
     return without_folders(value)
 
 

@@ -2,13 +2,14 @@
 
 import textwrap
 
+from tokensan.tracer.places import describe_origin
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Event, Outcome
 from tokensan.tracer.report import narrative
 from tokensan.tracer.report.clues import clues
 from tokensan.tracer.report.diagnosis import diagnose
 from tokensan.tracer.report.facts import Facts
-from tokensan.tracer.report.nan_origin import describe_origin
+from tokensan.tracer.report.nan_origin import origin_of
 from tokensan.tracer.report.overview import Overview
 from tokensan.tracer.text import printable
 
@@ -48,7 +49,12 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
     """Show one incident. `to_share` leaves out request ids, the host's name and the advice."""
     facts, diagnosis = Facts(incident), diagnose(incident)
     rows = [("cause", f"{diagnosis.sentence} [{printable(incident.cause)}]")]
-    if origin := incident.detail("nan_origin"):
+    # That an origin is absent is worth a line only where a known engine should have written one.
+    if (
+        origin := origin_of(incident)
+        if "engine" in incident.setup
+        else incident.detail("nan_origin")
+    ):
         rows.append(("origin", describe_origin(origin)))
     rows += narrative.chain(incident)
     if facts.is_crash:

@@ -1,6 +1,8 @@
-"""What the operator is told when probes attach."""
+"""What the operator is told in plain words: that probes attach, and where a fault lies."""
 
-from tokensan.tracer.records import Record
+from tokensan.tracer.places import describe_origin, describe_parameter
+from tokensan.tracer.records import Event, Record
+from tokensan.tracer.text import printable
 
 
 def headline(record: Record) -> str | None:
@@ -16,6 +18,20 @@ def headline(record: Record) -> str | None:
     if record.get("mode") == "observe":
         return f"warning: only observing {subject} with {probes}: nothing is repaired there{caveat}"
     return f"guarding {subject} with {probes}, policy {record.get('policy')}{caveat}"
+
+
+def finding(record: Record) -> str | None:
+    """Return the line that goes with a record in the log, if it says where a fault lies."""
+    if record["event"] == Event.NAN_ORIGIN and (origin := record.get("nan_origin")):
+        whose = (
+            "" if record["request_id"] is None else f" in request {printable(record['request_id'])}"
+        )
+        line = f"origin of the NaN{whose}: {describe_origin(origin)}"
+        if origin.get("parameter"):
+            names = {name: origin.get(name) for name in ("parameter", "checkpoint_name")}
+            return f"{line}; the parameter {describe_parameter(names)} is not finite"
+        return line + "; it overflowed" * (origin.get("kind") == "overflow")
+    return None
 
 
 def warnings(record: Record) -> list[str]:

@@ -71,6 +71,7 @@ class FloodGate:
         self._incidents: LRUCache[Hashable, _Incident] = incident_memory()
         self._allowances: dict[Hashable, Allowance] = {}
         self._echoes = Allowance(ECHO_BURST, ECHOES_PER_SECOND)
+        self._origin_echoes = Allowance(ECHO_BURST, ECHOES_PER_SECOND)
         self._causes: set[str | None] = set()
         self._repeats: Counter[tuple[object, ...]] = Counter()
         self._unwritten_calls: Counter[tuple[object, ...]] = Counter()
@@ -123,12 +124,14 @@ class FloodGate:
         return Allowance(self._mistakes, self._mistakes / 3600)
 
     def _echo(self, incident: _Incident, record: Record) -> bool:
-        """Return whether to print the record too: an incident's first hop, and its outcome.
+        """Return whether to print the record too: an incident's first hop, origin and outcome.
 
         An engine's broken logits row is skipped. The hop after it has the same cause, and an id.
         """
         if record["event"] == Event.LOGITS and "site" not in record:
             return False
+        if record["event"] == Event.NAN_ORIGIN:  # a flood of other faults must not hide it
+            return self._origin_echoes.take() or bool(incident.echoed)
         is_outcome = record["event"] == Event.OUTCOME
         if incident.echoed is not None:
             return incident.echoed and is_outcome

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from tokensan.tracer.records import Event
 from tokensan.tracer.settings import Settings, settings
 from tokensan.tracer.write import fallback, log_mark, switch, trace_file
+from tokensan.tracer.write.server_facts import settings_in_force
 from tokensan.tracer.write.writer import emit, end_run, flush, say
 
 ENGINE_STOPPED_STATUS = 70  # EX_SOFTWARE
@@ -57,7 +58,8 @@ def record_run_start(program: str, *, marks_log: bool = True) -> None:
         versions["tokensan"] = metadata.version("tokensan")
     if marks_log:
         say(log_mark.opening(settings().run_id))
-    emit(Event.RUN_START, versions=versions, program=os.path.basename(program) or None)
+    name = os.path.basename(program) or None
+    emit(Event.RUN_START, versions=versions, program=name, settings=settings_in_force())
     flush()  # a supervisor must have no thread when it starts its command
 
 

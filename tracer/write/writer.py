@@ -46,6 +46,7 @@ class _Writer:
         self._supervisor = supervisor_link.Sender()
         self._timer: threading.Timer | None = None
         self._has_written = False
+        self._unprinted_facts: list[Record] = []
         # Not from `structlog.get_logger`: structlog's global configuration belongs to the host.
         chain: list[Any] = [
             self._add_context,
@@ -66,10 +67,20 @@ class _Writer:
         line = processors.json_line(stored)
         with self._lock:
             self._store(record, line.encode())
-        if admission.echo:
-            mark = log_mark.current()
-            to_stderr(processors.json_line(stored | {log_mark.FIELD: mark}) if mark else line)
+        if record["event"] == Event.SERVER:
+            self._unprinted_facts = [stored]
+        elif admission.echo:
+            self._echo(stored)
         return record
+
+    def _echo(self, record: Record) -> None:
+        """Print a record. The first brings the server's facts, for a report made from the log."""
+        facts, self._unprinted_facts = self._unprinted_facts, []
+        marked = {log_mark.FIELD: mark} if (mark := log_mark.current()) else {}
+        for each in (*facts, record):
+            to_stderr(processors.json_line(each | marked))
+        if finding := announcement.finding(record):
+            say(finding)
 
     def _add_context(self, logger: object, method: str, fields: Record) -> Record:
         record = dict.fromkeys(COMMON_FIELDS)

@@ -16,7 +16,13 @@ from tokensan.tracer.write.processors import WITH_TEXT
 
 _MAX_FIRSTS = 256  # causes are open-ended: the hook API adds to them
 # These stay or go together, or a run would seem to have had no probes, or no end.
-_OUTLINE_OF_A_RUN = (Event.RUN_START, Event.PROBES, Event.ENGINE_STOPPED, Event.RUN_END)
+_OUTLINE_OF_A_RUN = (
+    Event.RUN_START,
+    Event.SERVER,
+    Event.PROBES,
+    Event.ENGINE_STOPPED,
+    Event.RUN_END,
+)
 _WHAT_PROBES_SAY = ("run_id", "host", "adapter", "model", "mode", "attached", "missing")
 _UNITS_AT_A_TIME = 200
 

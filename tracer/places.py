@@ -1,0 +1,53 @@
+"""Says in words where a fault lies in the model, for the log and the reports. Safe to print."""
+
+from tokensan.tracer.records import Record
+from tokensan.tracer.text import printable
+
+_LIMIT = 400
+_PARTS = {"expert": "expert", "adapter": "LoRA adapter", "encoder": "encoder", "rank": "rank"}
+
+
+def describe_origin(origin: Record) -> str:
+    """Return where the first non-finite value was made, as far as that was seen."""
+    details = _parts(origin)
+    details += [f"position {printable(origin.get('position'))}"] * (
+        origin.get("position") is not None
+    )
+    details += [printable(origin.get("dtype"))] * bool(origin.get("dtype"))
+    text = printable(_place(origin)) + _in_brackets(details)
+    missing = origin.get("missing")
+    return f"{text}: {printable(missing, _LIMIT)}" if missing else text
+
+
+def describe_parameter(found: Record) -> str:
+    """Return the name of a broken parameter, with its name in the checkpoint if that differs."""
+    name, stored = found.get("parameter"), found.get("checkpoint_name")
+    details = [f"{printable(stored)} in the checkpoint"] * (stored not in (None, name))
+    return printable(name or "with no recorded name") + _in_brackets(details + _parts(found))
+
+
+def _place(origin: Record) -> str:
+    between = origin.get("between")
+    if origin.get("module"):
+        return str(origin["module"])
+    if isinstance(between, list):
+        return f"somewhere between {' and '.join(map(str, between))}"
+    if origin.get("from_prefix_cache"):
+        return "a block from the prefix cache"
+    if origin.get("kind") == "stale_cache":
+        return f"a reused KV block of layer {origin.get('layer')}"
+    if origin.get("kind") == "transient" and not origin.get("missing"):
+        return "it did not come back when the sequence was computed again"
+    return "no module is named"
+
+
+def _parts(found: Record) -> list[str]:
+    return [
+        f"{noun} {printable(found[name])}"
+        for name, noun in _PARTS.items()
+        if found.get(name) is not None
+    ]
+
+
+def _in_brackets(details: list[str]) -> str:
+    return f" ({', '.join(details)})" if details else ""
