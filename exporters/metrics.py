@@ -15,6 +15,7 @@ from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
     ABOUT_THE_RUN,
     ONLY_A_NOTICE,
+    Action,
     Cause,
     Event,
     Outcome,
@@ -51,6 +52,7 @@ class Metrics:
         for cause in Cause:
             for outcome in _OUTCOMES.difference(ONLY_A_NOTICE):
                 self._requests.labels(cause, outcome)
+        self._faults.labels(Event.WEIGHT, Cause.BROKEN_WEIGHT, Action.OBSERVED)
         for reason in ("flood", "unwritable"):
             self._records_dropped.labels(reason)
         self._set_policy(policy)

@@ -37,6 +37,7 @@ _NOT_TAGS = frozenset(
         *("prompt_token_ids", "constraint_values"),
     }
 )
+_OBJECTS = ("weight",)
 _OF_THE_REQUEST = ("endpoint", "constraints", "lora", "prompt_length")
 _OF_THE_ORIGIN = ("run_id", "engine_request_id", "call_id", "bound", "step", "position", "policy")
 _WHAT_PROBES_SAY = ("run_id", "adapter", "model", "mode", "attached", "missing")
@@ -93,7 +94,7 @@ class SpanBuilder:
         yield from self.of_origin(incident, history)
         for hop in incident.hops:
             span_id = _digest(8, (root_id, hop.get("model_role"), *map(hop.get, _WHICH_RECORD)))
-            tags = root.shared | _tags(hop.items())
+            tags = root.shared | _hop_tags(hop)
             title, error = printable(hop["event"]), _fault(hop)
             yield Span(title, trace_id, span_id, root_id, _start(hop), 1, tags, error, run_id)
 
@@ -205,6 +206,14 @@ def _root_tags(incident: Incident) -> Tags:
     }
     parameters = _tags((request.get("parameters") or {}).items(), prefix="tokensan.parameters.")
     return _diagnosis_tags(incident) | _tags(fields.items()) | parameters
+
+
+def _hop_tags(hop: Record) -> Tags:
+    """Return a hop's fields, with those of its objects as tags of their own to search by."""
+    tags = _tags(item for item in hop.items() if item[0] not in _OBJECTS)
+    for name in _OBJECTS:
+        tags |= _tags((hop.get(name) or {}).items(), prefix=f"tokensan.{name}.")
+    return tags
 
 
 def _fault(hop: Record) -> str:

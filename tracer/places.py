@@ -5,6 +5,13 @@ from tokensan.tracer.text import printable
 
 _LIMIT = 400
 _PARTS = {"expert": "expert", "adapter": "LoRA adapter", "encoder": "encoder", "rank": "rank"}
+_DEFECTS = {"non_finite": "is not finite", "all_zero": "is all zero"}
+_OCCASIONS = {
+    "load": "the model was loaded",
+    "reload": "the weights were updated",
+    "wake_up": "the engine woke up",
+    "adapter_load": "the adapter was loaded",
+}
 
 
 def describe_origin(origin: Record) -> str:
@@ -24,6 +31,21 @@ def describe_parameter(found: Record) -> str:
     name, stored = found.get("parameter"), found.get("checkpoint_name")
     details = [f"{printable(stored)} in the checkpoint"] * (stored not in (None, name))
     return printable(name or "with no recorded name") + _in_brackets(details + _parts(found))
+
+
+def describe_weight(weight: Record) -> str:
+    """Return which parameter a check of the weights found broken, how, and when."""
+    sentence = f"the parameter {describe_parameter(weight)} {defect_of(weight)}"
+    if occasion := _OCCASIONS.get(str(weight.get("after"))):
+        sentence = f"after {occasion}, {sentence}"
+    count = weight.get("count")
+    if isinstance(count, int) and count > 1:
+        sentence += f"; {count:,} parameters are broken in all"
+    return sentence
+
+
+def defect_of(weight: Record) -> str:
+    return _DEFECTS.get(str(weight.get("defect")), "is broken")
 
 
 def _place(origin: Record) -> str:

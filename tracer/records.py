@@ -77,6 +77,9 @@ class Event(Name):
     EMBEDDING = "embed_input_ids_out_of_range"  # also module (its name or class), caller
     INDEX = "index_out_of_range"  # in a program, at a loss, gather, scatter or the like
     DECODE = "tokenizer_decode"
+    # weight: parameter, checkpoint_name, layer, expert, adapter, defect, count, after,
+    # affects_everyone. It has a `call_id`, or else names a request that was failed for it.
+    WEIGHT = "weight_broken"
     # An index error that no probe explained: error (the exception's type), wording, request_ids.
     CRASH = "engine_crash"
 
@@ -146,6 +149,7 @@ class Cause(Name):
     GARBAGE_VALUE = "garbage_value"
     INTEGER_WRAP = "integer_wrap"  # would read as a valid id once narrowed to 32 bits
     CALLER_SUPPLIED = "caller_supplied"
+    BROKEN_WEIGHT = "broken_weight"  # not finite, or all zero where the model needs it
     UNKNOWN = "unknown"
 
 

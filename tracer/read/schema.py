@@ -19,7 +19,7 @@ _FIELDS_BY_TYPE = {
     "exit_status id_reuse row column incidents first_layer bad_count calls suspects",
     list: "stack constraints attached unguarded prompt_token_ids request_ids at other_vocabularies "
     "earlier_processors bad_range untested",
-    dict: "parameters constraint_values versions missing nan_origin causes server settings",
+    dict: "parameters constraint_values versions missing nan_origin causes server settings weight",
 }
 FIELD_TYPES = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in names.split()}
 MAX_DEPTH = 100

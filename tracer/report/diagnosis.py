@@ -8,6 +8,7 @@ from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.report.facts import Diagnosis, Facts
 from tokensan.tracer.report.nan_origin import diagnose_origin, steps_without_an_origin
 from tokensan.tracer.report.program_diagnosis import diagnose_index, diagnose_row
+from tokensan.tracer.report.weights import diagnose_weight
 from tokensan.tracer.text import printable
 
 _OF_THE_DEVICE = ("device-side assert", "illegal memory access", "illegal address")
@@ -21,6 +22,8 @@ def diagnose(incident: Incident) -> Diagnosis:
         return _crash(facts)
     if facts.witness.get("prompt_embeds") is True:
         return _stale_prompt(facts)
+    if incident.detail("weight"):  # it was seen in the parameter itself, so it explains a NaN too
+        return diagnose_weight(facts)
     if origin := incident.detail("nan_origin"):
         return diagnose_origin(facts, origin)
     if facts.is_call and facts.first["event"] == Event.LOGITS and "site" in facts.first:
@@ -299,5 +302,6 @@ _BY_CAUSE: dict[str, Callable[[Facts], Diagnosis]] = {
     Cause.GARBAGE_VALUE: _garbage_value,
     Cause.INTEGER_WRAP: _integer_wrap,
     Cause.CALLER_SUPPLIED: _caller_supplied,
+    Cause.BROKEN_WEIGHT: diagnose_weight,
     Cause.UNKNOWN: _unknown,
 }

@@ -6,6 +6,7 @@ from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Cause, Outcome, Record
 from tokensan.tracer.report.facts import Diagnosis, Facts
 from tokensan.tracer.report.setup import Setup
+from tokensan.tracer.report.weights import step_for_a_weight
 from tokensan.tracer.text import printable
 
 _NOTHING = dict.fromkeys(("layer", "position", "module", "parameter", "kind", "dtype"))
@@ -58,14 +59,6 @@ def diagnose_origin(facts: Facts, origin: Record) -> Diagnosis:
             _out_of_float16(facts, "try bfloat16 or float32: an overflow inside it could do this")
         ]
     return Diagnosis(f"{held}; {module} made a NaN from finite inputs", steps)
-
-
-def step_for_a_weight(found: Record) -> str:
-    if found.get("adapter") is not None:
-        return (
-            "look at that LoRA adapter's file or its training; requests without it do not pass it"
-        )
-    return "look at the checkpoint, its conversion or its training: no input can repair this"
 
 
 def steps_without_an_origin(facts: Facts, *, has_repeated: bool = False) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tokensan.tracer.places import defect_of
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.read.history import Stop
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
@@ -39,6 +40,13 @@ _OUTCOMES: dict[str, tuple[str, str]] = {  # for a request, and for a call
     Outcome.ENGINE_STOPPED: ("the engine stopped",) * 2,
     Outcome.UNKNOWN: ("not recorded",) * 2,
 }
+_OF_A_SHARED_FAULT: dict[str, tuple[str, str]] = {  # other requests may have met it too
+    Outcome.REQUEST_FAILED: ("the request failed", "the call failed"),
+    Outcome.OBSERVED: (
+        "the request went on unrepaired",
+        "it was recorded; a request that fails for it is an incident of its own",
+    ),
+}
 _STOP_REASONS: dict[str | None, str] = {
     "invalid_id": "after an invalid id",
     "index_error": "on an index error that no probe explained",
@@ -54,6 +62,8 @@ def subject(incident: Incident, *, to_share: bool = False) -> str:
         return "a request" if to_share else f"request {printable(incident.request_id)}"
     if incident.origin == Event.CRASH:
         return "the program" if incident.first.get("in_program") else "the engine"
+    if incident.origin == Event.WEIGHT:
+        return "the model"
     if incident.first.get("padding"):
         return "batch padding"
     facts = Facts(incident)
@@ -67,6 +77,8 @@ def what_happened(incident: Incident) -> str:
     facts = Facts(incident)
     if not incident.hops:
         return "a fault whose hops are not in this trace"
+    if incident.cause == Cause.BROKEN_WEIGHT:
+        return f"a weight {defect_of(incident.detail('weight') or {})}"
     if facts.is_crash:
         ended = "it" if incident.first.get("in_program") else "a step"
         return f"an index error ended {ended}, and no probe saw a bad id"
@@ -135,6 +147,8 @@ def _labels(incident: Incident, reports: list[list[Record]]) -> Iterable[str]:
             yield "used"
         elif event == Event.CRASH:
             yield "failed"
+        elif event == Event.WEIGHT:
+            yield "found"
         elif event in _BROUGHT:
             yield "seen"
         elif is_origin:
@@ -156,6 +170,8 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
     remarks = []
     if hop["event"] == Event.LOGITS:
         value = _LOGITS_ROWS.get(hop.get("logits_max") or "", "broken")
+    elif hop["event"] == Event.WEIGHT:
+        value = printable((hop.get("weight") or {}).get("parameter") or "")
     elif hop["event"] == Event.CRASH:
         value = printable(": ".join(filter(None, (hop.get("error"), hop.get("wording")))))
     else:
@@ -195,6 +211,8 @@ def ending(incident: Incident) -> str:
     facts = Facts(incident)
     sentences = _OUTCOMES.get(incident.outcome)
     sentence = sentences[facts.is_call] if sentences else printable(incident.outcome)
+    if facts.is_shared and incident.outcome in _OF_A_SHARED_FAULT:
+        sentence = _OF_A_SHARED_FAULT[incident.outcome][facts.is_call]
     if incident.outcome == Outcome.REQUEST_FAILED and incident.first.get("suspects"):
         sentence = "every request of the step failed"
     elif incident.outcome == Outcome.REQUEST_FAILED and incident.was_retried:
@@ -210,7 +228,7 @@ def ending(incident: Incident) -> str:
     contained = incident.is_notice or incident.outcome in _CONTAINED
     drop_differs = policy in (Policy.TRACE, Policy.ASSERT, Policy.CLAMP) and not contained
     is_the_cause = stop is None or stop.reason in ("invalid_id", "nan", "assert")
-    if drop_differs and is_the_cause and incident.hops and not facts.is_call:
+    if drop_differs and is_the_cause and incident.hops and not (facts.is_call or facts.is_shared):
         goes_on = facts.is_only_a_draft or facts.is_later_in_row or facts.is_only_a_penalty
         sentence += "; with policy drop "
         sentence += "the request goes on" if goes_on else "only this request fails"

@@ -198,6 +198,8 @@ def _mistake(incident: Incident) -> str:
         names = [name.partition("=")[0] for name in facts.masks]
     elif incident.cause == Cause.PARAMETER_OVERFLOW:
         names = extreme_parameters(facts.parameters)
+    elif incident.cause == Cause.BROKEN_WEIGHT:
+        names = [(incident.detail("weight") or {}).get("parameter") or ""]
     else:
         names = [facts.text("supplied_as"), facts.module or ""]
         names.append((incident.detail("nan_origin") or {}).get("module") or "")

@@ -59,7 +59,7 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
     rows += narrative.chain(incident)
     if facts.is_crash:
         rows += _about_the_crash(facts, to_share)
-    elif facts.is_call:
+    elif facts.is_call and not facts.is_shared:
         rows += _about_the_call(facts)
     rows.append(("outcome", narrative.ending(incident)))
     prose = [("note", clue) for clue in clues(incident)]

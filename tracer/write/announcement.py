@@ -1,6 +1,6 @@
 """What the operator is told in plain words: that probes attach, and where a fault lies."""
 
-from tokensan.tracer.places import describe_origin, describe_parameter
+from tokensan.tracer.places import describe_origin, describe_parameter, describe_weight
 from tokensan.tracer.records import Event, Record
 from tokensan.tracer.text import printable
 
@@ -31,6 +31,8 @@ def finding(record: Record) -> str | None:
             names = {name: origin.get(name) for name in ("parameter", "checkpoint_name")}
             return f"{line}; the parameter {describe_parameter(names)} is not finite"
         return line + "; it overflowed" * (origin.get("kind") == "overflow")
+    if record["event"] == Event.WEIGHT and record["request_id"] is None:
+        return f"warning: {describe_weight(record.get('weight') or {})}"
     return None
 
 
