@@ -14,6 +14,7 @@ from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.read.tracker import IncidentTracker
 from tokensan.tracer.records import Event, Record
 from tokensan.tracer.settings import Settings
+from tokensan.tracer.write.heartbeat import Beat
 from tokensan.tracer.write.writer import warn_once
 
 if TYPE_CHECKING:
@@ -80,6 +81,11 @@ class LiveExport:
         if self._spans is not None:
             with _surviving("spans"):
                 self._spans.feed(record)
+
+    def hear(self, beat: Beat) -> None:
+        if self._metrics is not None:
+            with _surviving("metrics"):
+                self._metrics.stalls.hear(beat)
 
     def tick(self) -> None:
         if self._spans is not None:

@@ -10,6 +10,7 @@ from prometheus_client import (
     start_http_server,
 )
 
+from tokensan.exporters.stalls import Stalls
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
@@ -45,6 +46,8 @@ class Metrics:
         self._attached = self._gauge("probes_attached", "Probes in place.", "adapter", "mode")
         self._missing = self._gauge("probes_missing", "Probes that did not attach.", "adapter")
         self._policy = self._gauge("policy", "1 for the policy in force.", "policy")
+        self.stalls = Stalls()
+        self.registry.register(self.stalls)
         self._sites: set[str] = set()
         self._probes: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
 

@@ -12,6 +12,7 @@ from tokensan.tracer.read.follow import Follower, parse_or_skip
 from tokensan.tracer.records import TRACE_FILE_NAME, Record
 from tokensan.tracer.settings import Settings
 from tokensan.tracer.write import fallback, supervisor_link
+from tokensan.tracer.write.heartbeat import Beat
 from tokensan.tracer.write.rotation.handover import Inbox
 from tokensan.tracer.write.writer import warn_once
 
@@ -80,11 +81,20 @@ class Monitor:
         yield from self._follower.poll()
         while self._follower.behind:
             yield from self._follower.poll()
-        for record in filter(None, map(parse_or_skip, self._receiver.receive())):
+        for record in self._received_records():
             warn_once("disk", f"warning: {record.pop('disk_problem', None)}")
             stored_in = record.get("stored_in")
             fallback.leave_note(self._config, Path(stored_in) if stored_in else None)
             yield record
+
+    def _received_records(self) -> Iterator[Record]:
+        """Yield the records that came by the socket, and pass on the heartbeats among them."""
+        for line in self._receiver.receive():
+            if beat := Beat.parse(line):
+                if self._export is not None:
+                    self._export.hear(beat)
+            elif record := parse_or_skip(line):
+                yield record
 
     def _take(self, record: Record) -> None:
         with _surviving("the report"):

@@ -14,7 +14,7 @@ TARGETS = {
     "transformers.generation.utils": "tokensan.probes.adapters.transformers:ADAPTER",
     "sglang.srt.layers.vocab_parallel_embedding": f"{_SGLANG}:attach_to_layers",
     "sglang.srt.managers.scheduler": f"{_SGLANG}:attach_to_scheduler",
-    "sglang.srt.managers.tp_worker": "tokensan.probes.adapters.sglang.facts:ADAPTER",
+    "sglang.srt.managers.tp_worker": "tokensan.probes.adapters.sglang.monitoring:ADAPTER",
     "vllm.envs": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.compilation.backends": f"{_VLLM}.layers.compile_cache:attach_to",
     "vllm.model_executor.layers.vocab_parallel_embedding": f"{_VLLM}.layers.embedding:attach",

@@ -1,7 +1,7 @@
-"""The alert rules in the manual, evaluated by promtool on series from the real metrics."""
+"""The shipped alert rules, evaluated by promtool on series from the real metrics."""
 
 import json
-import re
+import os
 import subprocess
 from pathlib import Path
 
@@ -10,9 +10,11 @@ import pytest
 from tests.exporters.traces import hop, outcome, record
 from tests.jaeger.tools import find
 from tokensan.exporters.metrics import Metrics
+from tokensan.exporters.stalls import Stalls
 from tokensan.tracer.policies import Policy
+from tokensan.tracer.write.heartbeat import Beat
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs/metrics.md"
+RULES = Path(__file__).resolve().parents[2] / "examples/monitoring/alerts.yml"
 GUARDING = record("probes_attached", adapter="vllm", mode="guard", attached=["sampler"])
 MASKED = "all_masked_logits"
 
@@ -36,6 +38,16 @@ CASES = {
     "a flood of masks": (GUARDING, flood(MASKED, "request_failed"), None),
     "a client's absurd penalty": (GUARDING, [outcome("a", cause="parameter_overflow")], None),
     "a leak": (GUARDING, [outcome("a", cause="placeholder_leak")], "EngineFault"),
+    "a broken weight": (
+        GUARDING,
+        [hop(None, "weight_broken", cause="broken_weight", action="observed")],
+        "BrokenWeightFound",
+    ),
+    "a request failed for it": (
+        GUARDING,
+        [hop("a", "weight_broken", cause="broken_weight"), outcome("a", cause="broken_weight")],
+        "BrokenWeightFailsRequests",
+    ),
     "a missing probe": (GUARDING | {"missing": {"inputs": "not found"}}, [], "NotGuarding"),
     "only observing": (GUARDING | {"mode": "observe"}, [], "NotGuarding"),
     "no engine adapter": (GUARDING | {"adapter": "torch"}, [], "NotGuarding"),
@@ -44,40 +56,61 @@ CASES = {
 }
 
 
-def sample(metrics):
+def sample(registry):
     values = {}
-    for each in (each for family in metrics.registry.collect() for each in family.samples):
+    for each in (each for family in registry.collect() for each in family.samples):
         labels = {**each.labels, "job": "vllm", "instance": "pod"}
         pairs = ",".join(f'{name}="{value}"' for name, value in labels.items())
         values[f"{each.name}{{{pairs}}}"] = each.value
     return values
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_each_alert_fires_for_its_own_trouble_only(tmp_path, case):
+def assert_fires(folder, alert, samples):
+    """Takes one sample for each minute, and checks the alerts at the last."""
     promtool = find("promtool") or pytest.skip("no promtool; it comes with Prometheus")
-    start, later, alert = CASES[case]
-    metrics = Metrics(Policy.DROP)
-    metrics.count(start)
-    before = sample(metrics)
-    for each in later:
-        metrics.count(each)
     series = [
-        {"series": name, "values": f"{before.get(name, '_')} " * 38 + f"{value} " * 3}
-        for name, value in sample(metrics).items()
+        {"series": name, "values": " ".join(str(each.get(name, "_")) for each in samples)}
+        for name in samples[-1]
     ]
     firing = [{"labels": f'{{alertname="Tokensan{alert}"}}', "value": 1}] if alert else []
     check = {
         "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
-        "eval_time": "40m",
+        "eval_time": f"{len(samples) - 1}m",
         "exp_samples": firing,
     }
     test = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
-    (tmp_path / "rules.yml").write_text(
-        re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.S)[1]
-    )
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [test]}))
+    (folder / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
     done = subprocess.run(
-        [promtool, "test", "rules", "test.yml"], cwd=tmp_path, capture_output=True, text=True
+        [promtool, "test", "rules", "test.yml"], cwd=folder, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_alert_fires_for_its_own_trouble_only(tmp_path, case):
+    start, later, alert = CASES[case]
+    metrics = Metrics(Policy.DROP)
+    metrics.count(start)
+    before = sample(metrics.registry)
+    for each in later:
+        metrics.count(each)
+    assert_fires(tmp_path, alert, [before] * 38 + [sample(metrics.registry)] * 3)
+
+
+@pytest.mark.parametrize(
+    ("is_waiting", "alert"),
+    [
+        pytest.param(lambda second: False, None, id="busy or idle"),
+        pytest.param(lambda second: second % 50 > 0, None, id="slow steps"),
+        pytest.param(lambda second: second > 100, "EngineStalled", id="stuck"),
+        pytest.param(lambda second: None if second > 100 else False, "EngineStalled", id="frozen"),
+    ],
+)
+def test_a_stall_pages_and_slow_steps_do_not(tmp_path, is_waiting, alert):
+    stalls, samples = Stalls(clock=lambda: second), []
+    for second in range(301):
+        if is_waiting(second) is not None:
+            stalls.hear(Beat("vllm", os.getpid(), 0, is_waiting(second)))
+        if second % 60 == 0:
+            samples.append(sample(stalls))
+    assert_fires(tmp_path, alert, samples)

@@ -17,6 +17,8 @@ POD = python(
     FAULTS,
     """
     import itertools, time
+    from tokensan.tracer.write.heartbeat import Progress, start_heartbeat
+    start_heartbeat("vllm", fault, lambda scheduler: Progress(True, {0}))
     emit(Event.PROBES, adapter="vLLM", mode="guard", attached=["a"], missing={"logits": "gone"})
     for number in itertools.count():
         fault(str(number))
@@ -70,4 +72,4 @@ def test_every_panel_shows_a_faulty_pod(tmp_path):
             shown[panel["title"]] = [
                 each[target["legendFormat"].strip("{}")] for each in series(target["expr"])
             ]
-    assert [*shown.values()] == [["nan_logits"], [pod], ["request_failed"], ["drop"], [pod], [pod]]
+    assert [*shown.values()] == [["nan_logits"], [pod], ["request_failed"], ["drop"], *[[pod]] * 3]

@@ -30,7 +30,7 @@ def finding(record: Record) -> str | None:
         if origin.get("parameter"):
             names = {name: origin.get(name) for name in ("parameter", "checkpoint_name")}
             return f"{line}; the parameter {describe_parameter(names)} is not finite"
-        return line + "; it overflowed" * (origin.get("kind") == "overflow")
+        return f"{line}; it overflowed" if origin.get("kind") == "overflow" else line
     if record["event"] == Event.WEIGHT and record["request_id"] is None:
         return f"warning: {describe_weight(record.get('weight') or {})}"
     return None

@@ -1,4 +1,4 @@
-"""Carries to the supervisor the records that could not be put in the file that it follows."""
+"""Carries to the supervisor heartbeats, and the records that the trace folder could not take."""
 
 import contextlib
 import errno

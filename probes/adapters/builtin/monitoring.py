@@ -1,10 +1,11 @@
-"""Records how the built-in engine is set up. It listens to no hook point of a step."""
+"""Records the built-in engine's setup, and starts its heartbeat. It listens to no step."""
 
 import sys
 from types import ModuleType
 from typing import Any
 
 from tokensan.probes import Adapter, contained
+from tokensan.tracer.write.heartbeat import Progress, start_heartbeat
 from tokensan.tracer.write.server_facts import ServerFacts, record_server
 
 _HOOKS = "tokensan.engine.hooks"  # the scheduler's module imports it
@@ -24,6 +25,11 @@ def _monitor(engine: Any) -> None:
         draft_tokens=config.num_drafts or None,
     )
     record_server(facts)
+    start_heartbeat("builtin", engine.scheduler, _read)
+
+
+def _read(scheduler: Any) -> Progress:
+    return Progress(bool(scheduler.requests), {scheduler._steps})
 
 
 _new_listener = contained("the start of the built-in engine", _monitor)

@@ -2,7 +2,7 @@
 
 import sys
 
-from tokensan.probes import Adapter, Call, Probe
+from tokensan.probes import Call, Probe
 from tokensan.tracer.write.server_facts import ServerFacts, record_server
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
@@ -37,7 +37,4 @@ def _record(call: Call) -> None:
     record_server(facts)
 
 
-ADAPTER = Adapter(
-    "SGLang's facts",
-    [Probe("server facts", _SCHEDULER, "Scheduler.run_event_loop", before=_record)],
-)
+PROBE = Probe("server facts", _SCHEDULER, "Scheduler.run_event_loop", before=_record)

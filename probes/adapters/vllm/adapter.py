@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from tokensan.probes import Adapter
-from tokensan.probes.adapters.vllm import facts, scheduler
+from tokensan.probes.adapters.vllm import facts, progress, scheduler
 from tokensan.probes.adapters.vllm.frontend import beams, health, outputs, routes, rust
 from tokensan.probes.adapters.vllm.runners import v1, v2
 
@@ -11,7 +11,7 @@ PARTS = [
     Adapter("vLLM's V1 runner", v1.PROBES),
     Adapter("vLLM's V2 runner", v2.PROBES),
     Adapter("vLLM's scheduler", scheduler.PROBES),
-    Adapter("vLLM's monitoring", [facts.PROBE]),
+    Adapter("vLLM's monitoring", [facts.PROBE, progress.PROBE]),
     Adapter(
         "vLLM's front end",
         [each for part in (outputs, routes, health, beams, rust) for each in part.PROBES],
