@@ -202,7 +202,7 @@ def test_ranks_are_announced_once_and_the_report_names_the_next_command(tmp_path
     result = finish(wrapped(python(FAULTS, ranks), "--trace-dir", "my traces"), tmp_path)
     for text in ("guarding vllm with 2 probes", "drafts is missing", "pooling is only observed"):
         assert result.stderr.count(text) == 1
-    assert "request cmpl-1: token id 100 is outside" in result.stderr
+    assert "request cmpl-1: the logits held NaN" in result.stderr
     assert result.stderr.endswith("tokensan explain 'my traces'\n")
     assert "nothing was guarded" not in result.stderr and result.stdout == ""
 

@@ -116,5 +116,5 @@ def test_the_policy_gauge_follows_a_switch():
 
 def test_series_stay_few_whatever_the_hook_api_names():
     page = page_after(*(hop("a", f"site_{n}", cause=f"cause_{n}") for n in range(1000)))
-    assert page.count("tokensan_faults_total{") == MAX_SITES + 1
+    assert page.count("tokensan_faults_total{") == MAX_SITES + 2  # "other" and weights
     assert total(page, "faults_total", cause="unknown") == 1000
