@@ -15,6 +15,7 @@ from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import (
     ABOUT_A_REQUEST,
     ABOUT_THE_RUN,
+    AUDIT_RESULTS,
     ONLY_A_NOTICE,
     Action,
     Cause,
@@ -38,6 +39,9 @@ class Metrics:
         self._requests = self._counter(
             "faulty_requests", "Ended requests that a fault reached.", "cause", "outcome"
         )
+        self._audits = self._counter(
+            "kv_audits", "Audits that found no mismatch, or could not be made.", "result"
+        )
         self._probe_errors = self._counter("probe_errors", "Errors inside probes.")
         self._records_dropped = self._counter(
             "records_dropped", "Records that are counted here but are in no trace.", "reason"
@@ -56,6 +60,8 @@ class Metrics:
             for outcome in _OUTCOMES.difference(ONLY_A_NOTICE):
                 self._requests.labels(cause, outcome)
         self._faults.labels(Event.WEIGHT, Cause.BROKEN_WEIGHT, Action.OBSERVED)
+        for result in AUDIT_RESULTS:
+            self._audits.labels(result)
         for reason in ("flood", "unwritable"):
             self._records_dropped.labels(reason)
         self._set_policy(policy)
@@ -72,6 +78,9 @@ class Metrics:
             self._note_probes(record)
         elif event == Event.POLICY_SWITCH:
             self._set_policy(record["policy"])
+        elif event == Event.AUDITS:
+            for result in AUDIT_RESULTS:
+                self._audits.labels(result).inc(record.get(result) or 0)
         elif event == Event.REPEATS:
             self._records_dropped.labels("flood").inc(record["count"])
             self._count(record["site"], record["site_severity"], record, record["count"])

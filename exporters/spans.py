@@ -37,7 +37,7 @@ _NOT_TAGS = frozenset(
         *("prompt_token_ids", "constraint_values"),
     }
 )
-_OBJECTS = ("weight",)
+_OBJECTS = ("weight", "kv_mismatch")
 _OF_THE_REQUEST = ("endpoint", "constraints", "lora", "prompt_length")
 _OF_THE_ORIGIN = ("run_id", "engine_request_id", "call_id", "bound", "step", "position", "policy")
 _WHAT_PROBES_SAY = ("run_id", "adapter", "model", "mode", "attached", "missing")

@@ -12,6 +12,18 @@ _OCCASIONS = {
     "wake_up": "the engine woke up",
     "adapter_load": "the adapter was loaded",
 }
+_SOURCES = {
+    "computed": "which the request computed itself",
+    "prefix_cache": "which came from the prefix cache",
+    "offload": "which came back from an offload",
+    "connector": "which came through a KV connector",
+}
+_MISMATCHES = {
+    "foreign": "the values are another request's",
+    "shifted": "the values are this request's, from other positions",
+    "wrong_token": "the values are those of another token at this position",
+    "stale_weights": "the values were made before a weight update",
+}
 
 
 def describe_origin(origin: Record) -> str:
@@ -42,6 +54,23 @@ def describe_weight(weight: Record) -> str:
     if isinstance(count, int) and count > 1:
         sentence += f"; {count:,} parameters are broken in all"
     return sentence
+
+
+def describe_mismatch(mismatch: Record) -> str:
+    """Return where a request's KV differs from what its tokens give, and what it holds instead."""
+    shown = {name: printable(value) for name, value in mismatch.items() if value is not None}
+    if isinstance(error := mismatch.get("error"), float):
+        shown["error"] = f"{error:.2f}"
+    sentence = "the KV cache differs from what the tokens give"
+    if "position" in shown:
+        sentence += f", from position {shown['position']}"
+    names = ("length", "layer", "block", "error")
+    sentence += _in_brackets([f"{name} {shown[name]}" for name in names if name in shown])
+    if source := _SOURCES.get(shown.get("source", "")):
+        sentence += f", in KV {source}"
+    if kind := _MISMATCHES.get(shown.get("kind", "")):
+        sentence += f"; {kind}"
+    return sentence + (f" (request {shown['owner']})" if "owner" in shown else "")
 
 
 def defect_of(weight: Record) -> str:

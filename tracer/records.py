@@ -80,6 +80,8 @@ class Event(Name):
     # weight: parameter, checkpoint_name, layer, expert, adapter, defect, count, after,
     # affects_everyone. It has a `call_id`, or else names a request that was failed for it.
     WEIGHT = "weight_broken"
+    # kv_mismatch: position, length, layer, error, block, source, kind, owner
+    KV_MISMATCH = "kv_mismatch"
     # An index error that no probe explained: error (the exception's type), wording, request_ids.
     CRASH = "engine_crash"
 
@@ -96,6 +98,7 @@ class Event(Name):
     # unguarded (sentences), versions, untested (engines and their versions), model
     PROBES = "probes_attached"
     HEALTH = "server_health"  # healthy: whether /health answers 200 from now on
+    AUDITS = "kv_audits"  # passed, skipped: counts since the last such record
     POLICY_SWITCH = "policy_switch"  # previous
     PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
     # site, site_severity, count: records counted and not written; calls: the incidents among them
@@ -125,6 +128,7 @@ ABOUT_THE_RUN = frozenset(
         Event.SERVER,
         Event.PROBES,
         Event.HEALTH,
+        Event.AUDITS,
         Event.POLICY_SWITCH,
         Event.PROBE_ERROR,
         Event.REPEATS,
@@ -150,6 +154,7 @@ class Cause(Name):
     INTEGER_WRAP = "integer_wrap"  # would read as a valid id once narrowed to 32 bits
     CALLER_SUPPLIED = "caller_supplied"
     BROKEN_WEIGHT = "broken_weight"  # not finite, or all zero where the model needs it
+    KV_MISMATCH = "kv_mismatch"  # a request's KV is not what its tokens give
     UNKNOWN = "unknown"
 
 
@@ -182,6 +187,7 @@ class Outcome(Name):
     UNKNOWN = "unknown"
 
 
+AUDIT_RESULTS = ("passed", "skipped")  # one that fails is an incident
 ONLY_A_NOTICE = (Outcome.PAST_END, Outcome.RECOMPUTED)
 
 

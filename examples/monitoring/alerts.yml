@@ -39,11 +39,21 @@ groups:
         annotations:
           summary: A weight on {{ $labels.instance }} is not finite, or is all zero
 
+      - alert: TokensanKVMismatch
+        expr: |
+          sum by (job, instance) (
+            increase(tokensan_faulty_requests_total{cause="kv_mismatch"}[5m])
+          ) > 0
+        labels: {severity: page}
+        annotations:
+          summary: A request on {{ $labels.instance }} read KV that its tokens did not make
+          description: In Jaeger, search for the tag tokensan.cause=kv_mismatch.
+
       - alert: TokensanEngineFault  # every other cause, but for those that a request can bring
         expr: |
           sum by (job, instance, cause) (
             increase(tokensan_faulty_requests_total{
-              cause!~"nan_logits|broken_weight|all_masked_logits|parameter_overflow|caller_supplied|position_overflow|beyond_tokenizer"
+              cause!~"nan_logits|broken_weight|kv_mismatch|all_masked_logits|parameter_overflow|caller_supplied|position_overflow|beyond_tokenizer"
             }[30m])
           ) > 0
         labels: {severity: ticket}

@@ -48,6 +48,8 @@ CASES = {
         [hop("a", "weight_broken", cause="broken_weight"), outcome("a", cause="broken_weight")],
         "BrokenWeightFailsRequests",
     ),
+    "a KV mismatch": (GUARDING, [outcome("a", cause="kv_mismatch")], "KVMismatch"),
+    "clean audits": (GUARDING, [record("kv_audits", passed=9, skipped=1)], None),
     "a missing probe": (GUARDING | {"missing": {"inputs": "not found"}}, [], "NotGuarding"),
     "only observing": (GUARDING | {"mode": "observe"}, [], "NotGuarding"),
     "no engine adapter": (GUARDING | {"adapter": "torch"}, [], "NotGuarding"),

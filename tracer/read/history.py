@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.schema import seconds
-from tokensan.tracer.records import Cause, Event, Record, Severity
+from tokensan.tracer.records import AUDIT_RESULTS, Cause, Event, Record, Severity
 from tokensan.tracer.write.flood import incidents_counted
 
 _REMEMBERED = 1000  # of each kind of detail; counts stay exact
@@ -78,6 +78,7 @@ class History:
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
         self.health_failures = 0  # how often a server was found broken for everyone
+        self.audits: Counter[str] = Counter()  # those that "passed", and those "skipped"
         # What a flood left unwritten:
         self.repeated_faults: Counter[tuple[str, str]] = Counter()  # hops, by cause and site
         self.repeated_notices = 0
@@ -93,6 +94,8 @@ class History:
             self.deleted.append(record)
         elif event == Event.HEALTH:
             self.health_failures += record.get("healthy") is False
+        elif event == Event.AUDITS:
+            self.audits.update({name: record.get(name) or 0 for name in AUDIT_RESULTS})
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:

@@ -23,7 +23,7 @@ from tokensan.tracer.records import (
 _CALL_SECONDS = 5.0  # a stop any later has nothing to do with a call
 _BY_A_STOP = (Outcome.RAISED, Outcome.ENGINE_STOPPED)
 # The other records hold for a whole run.
-_PASSING = (Event.REPEATS, Event.PROBE_ERROR, Event.POLICY_SWITCH, Event.HEALTH)
+_PASSING = (Event.REPEATS, Event.PROBE_ERROR, Event.POLICY_SWITCH, Event.HEALTH, Event.AUDITS)
 _UNREPAIRED = (Action.OBSERVED, Action.RAISED)
 # With no outcome record, the gravest action decides.
 _OUTCOME_OF_ACTION = {

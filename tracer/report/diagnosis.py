@@ -6,6 +6,7 @@ from tokensan.tracer.parameters import extreme_parameters
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.report.facts import Diagnosis, Facts
+from tokensan.tracer.report.kv_mismatch import diagnose_mismatch
 from tokensan.tracer.report.nan_origin import diagnose_origin, steps_without_an_origin
 from tokensan.tracer.report.program_diagnosis import diagnose_index, diagnose_row
 from tokensan.tracer.report.weights import diagnose_weight
@@ -303,5 +304,6 @@ _BY_CAUSE: dict[str, Callable[[Facts], Diagnosis]] = {
     Cause.INTEGER_WRAP: _integer_wrap,
     Cause.CALLER_SUPPLIED: _caller_supplied,
     Cause.BROKEN_WEIGHT: diagnose_weight,
+    Cause.KV_MISMATCH: diagnose_mismatch,
     Cause.UNKNOWN: _unknown,
 }

@@ -28,7 +28,7 @@ class Facts:
         self.is_call = incident.request_id is None
         self.is_crash = incident.origin == Event.CRASH
         # The fault lies in something that requests share, and not in one request's ids.
-        self.is_shared = incident.cause == Cause.BROKEN_WEIGHT
+        self.is_shared = incident.cause in (Cause.BROKEN_WEIGHT, Cause.KV_MISMATCH)
         self.request: Record = incident.request or {}
         parameters = self.request.get("parameters") or {}
         self.parameters: Record = {name: _as_number(value) for name, value in parameters.items()}

@@ -6,7 +6,15 @@ from tokensan.tracer import codec
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.report.nan_origin import origin_of
 
-_DETAILS = ("index", "argument", "row", "column", "sample", "weight")  # only where recorded
+_DETAILS = (
+    "index",
+    "argument",
+    "row",
+    "column",
+    "sample",
+    "weight",
+    "kv_mismatch",
+)  # only where recorded
 
 
 def render_json(incidents: list[Incident]) -> Iterator[bytes]:

@@ -79,6 +79,8 @@ def what_happened(incident: Incident) -> str:
         return "a fault whose hops are not in this trace"
     if incident.cause == Cause.BROKEN_WEIGHT:
         return f"a weight {defect_of(incident.detail('weight') or {})}"
+    if incident.cause == Cause.KV_MISMATCH:
+        return "its KV cache is not what its tokens give"
     if facts.is_crash:
         ended = "it" if incident.first.get("in_program") else "a step"
         return f"an index error ended {ended}, and no probe saw a bad id"
@@ -147,7 +149,7 @@ def _labels(incident: Incident, reports: list[list[Record]]) -> Iterable[str]:
             yield "used"
         elif event == Event.CRASH:
             yield "failed"
-        elif event == Event.WEIGHT:
+        elif event in (Event.WEIGHT, Event.KV_MISMATCH):
             yield "found"
         elif event in _BROUGHT:
             yield "seen"
@@ -172,6 +174,8 @@ def _cells(hops: list[Record], several_ranks: bool) -> tuple[str, str, str]:
         value = _LOGITS_ROWS.get(hop.get("logits_max") or "", "broken")
     elif hop["event"] == Event.WEIGHT:
         value = printable((hop.get("weight") or {}).get("parameter") or "")
+    elif hop["event"] == Event.KV_MISMATCH:
+        value = printable((hop.get("kv_mismatch") or {}).get("kind") or "")
     elif hop["event"] == Event.CRASH:
         value = printable(": ".join(filter(None, (hop.get("error"), hop.get("wording")))))
     else:
@@ -232,6 +236,8 @@ def ending(incident: Incident) -> str:
         goes_on = facts.is_only_a_draft or facts.is_later_in_row or facts.is_only_a_penalty
         sentence += "; with policy drop "
         sentence += "the request goes on" if goes_on else "only this request fails"
+    elif drop_differs and incident.cause == Cause.KV_MISMATCH:
+        sentence += "; with policy drop its blocks are evicted, and it fails or is computed again"
     return sentence
 
 

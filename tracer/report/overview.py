@@ -157,8 +157,10 @@ class Overview:
             "the server failed short prompts of tokensan's own too, and /health answered 503 "
             f"({counted(history.health_failures, 'time')})"
         ] * bool(history.health_failures)
+        passed, skipped = history.audits["passed"], history.audits["skipped"]
+        audits = [f"KV audits: {passed:,} passed, {skipped:,} skipped"] * bool(passed or skipped)
         gaps = [f"warning: {gap}" for gap in self._gaps]
-        kinds = (self._coverage(), switches, errors, health, stops, gaps)
+        kinds = (self._coverage(), audits, switches, errors, health, stops, gaps)
         return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]
 
     def _coverage(self) -> Iterator[str]:
@@ -200,6 +202,9 @@ def _mistake(incident: Incident) -> str:
         names = extreme_parameters(facts.parameters)
     elif incident.cause == Cause.BROKEN_WEIGHT:
         names = [(incident.detail("weight") or {}).get("parameter") or ""]
+    elif incident.cause == Cause.KV_MISMATCH:
+        mismatch = incident.detail("kv_mismatch") or {}
+        names = [mismatch.get(name) or "" for name in ("kind", "source")]
     else:
         names = [facts.text("supplied_as"), facts.module or ""]
         names.append((incident.detail("nan_origin") or {}).get("module") or "")

@@ -50,6 +50,8 @@ def shareable(record: Record) -> Record:
 
 
 def _shareable(name: str, value: Any) -> Any:
+    if name == "owner":  # another request's id
+        return None
     if isinstance(value, dict):
         return shareable(value)
     if isinstance(value, list):

@@ -1,6 +1,11 @@
 """What the operator is told in plain words: that probes attach, and where a fault lies."""
 
-from tokensan.tracer.places import describe_origin, describe_parameter, describe_weight
+from tokensan.tracer.places import (
+    describe_mismatch,
+    describe_origin,
+    describe_parameter,
+    describe_weight,
+)
 from tokensan.tracer.records import Event, Record
 from tokensan.tracer.text import printable
 
@@ -33,6 +38,9 @@ def finding(record: Record) -> str | None:
         return f"{line}; it overflowed" if origin.get("kind") == "overflow" else line
     if record["event"] == Event.WEIGHT and record["request_id"] is None:
         return f"warning: {describe_weight(record.get('weight') or {})}"
+    if record["event"] == Event.KV_MISMATCH:
+        mismatch = describe_mismatch(record.get("kv_mismatch") or {})
+        return f"warning: in request {printable(record['request_id'])}, {mismatch}"
     return None
 
 

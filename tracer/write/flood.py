@@ -80,7 +80,8 @@ class FloodGate:
         event = record["event"]
         if event in ABOUT_THE_RUN and event != Event.PROBE_ERROR:
             stopped = event == Event.ENGINE_STOPPED
-            return Admission(True, event != Event.REPEATS, stopped and self._echoes.take())
+            is_a_count = event in (Event.REPEATS, Event.AUDITS)
+            return Admission(True, not is_a_count, stopped and self._echoes.take())
         incident = self._incident(record)
         if record["cause"] not in self._causes and len(self._causes) < _REMEMBERED_KINDS:
             self._causes.add(record["cause"])
