@@ -74,6 +74,8 @@ class Verdict(NamedTuple):
             what = "the result is not finite"
         elif self.stake is Stake.STATE:
             what = "the weights or the KV cache cannot give a right result"
+        elif self.saw_nan:
+            what = "the logits held NaN or +inf"
         elif self.value is None:
             what = "a token was sampled from a broken logits row"
         else:

@@ -30,6 +30,7 @@ def test_nan_in_the_warm_up_is_no_fault_but_in_a_request_it_is(start, alone, run
     assert {record["event"] for record in engine.trace.records()} <= {
         "run_start",
         "probes_attached",
+        "server_facts",
     }
     assert checks.symptom(engine, planted("logits", "nan")) == "InvalidTokenError"
 

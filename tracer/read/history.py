@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokensan.tracer import codec
 from tokensan.tracer.read.schema import seconds
-from tokensan.tracer.records import Cause, Event, Record, Severity
+from tokensan.tracer.records import AUDIT_RESULTS, Cause, Event, Record, Severity
 from tokensan.tracer.write.flood import incidents_counted
 
 _REMEMBERED = 1000  # of each kind of detail; counts stay exact
@@ -42,6 +42,27 @@ class Run:
     adapters: set[str] = field(default_factory=set)  # those that attached
     stops: list[Stop] = field(default_factory=list)  # oldest first
     starts: list[Start] = field(default_factory=list)  # likewise
+    servers: list[Record] = field(default_factory=list)  # `server_facts` records
+    settings: list[Record] = field(default_factory=list)  # those of each start
+
+    def setup_of(self, records: list[Record]) -> Record:
+        """Return the facts and settings of the server that wrote `records`.
+
+        A run may have several servers. Where it is not known which it was, only what they all
+        agree on is returned.
+        """
+        writers = {(each["host"], each["pid"]) for each in records}
+        own = [each for each in self.servers if (each["host"], each["pid"]) in writers]
+        setups = [
+            (each.get("settings") or {}) | (each.get("server") or {})
+            for each in own or self.servers
+        ]
+        first, *others = setups or self.settings or [{}]
+        return {
+            name: value
+            for name, value in first.items()
+            if all(other.get(name) == value for other in others)
+        }
 
 
 class History:
@@ -57,6 +78,7 @@ class History:
         self.switches: dict[tuple[str | None, str | None], None] = {}  # from and to
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
         self.health_failures = 0  # how often a server was found broken for everyone
+        self.audits: Counter[str] = Counter()  # those that "passed", and those "skipped"
         # What a flood left unwritten:
         self.repeated_faults: Counter[tuple[str, str]] = Counter()  # hops, by cause and site
         self.repeated_notices = 0
@@ -72,6 +94,8 @@ class History:
             self.deleted.append(record)
         elif event == Event.HEALTH:
             self.health_failures += record.get("healthy") is False
+        elif event == Event.AUDITS:
+            self.audits.update({name: record.get(name) or 0 for name in AUDIT_RESULTS})
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:
@@ -80,6 +104,9 @@ class History:
                 time = seconds(record.get("time")) or 0
                 stop = Stop(time, record.get("reason"), record.get("error"))
                 bisect.insort(stops, stop, key=_time_of)
+        elif event == Event.SERVER:
+            if len(servers := self._run(record).servers) < _REMEMBERED:
+                servers.append(record)
         elif event == Event.RUN_END:
             self._add_end(record)
         elif event in (Event.RUN_START, Event.PROBES):
@@ -87,6 +114,8 @@ class History:
             if event == Event.RUN_START:
                 run_id, host, pid = map(record.get, ("run_id", "host", "pid"))
                 run.starts.append(Start(run_id, host, pid, seconds(record.get("time")) or 0))
+                if (given := record.get("settings") or {}) not in run.settings[:_REMEMBERED]:
+                    run.settings.append(given)
             elif record.get("attached"):
                 run.adapters.add(str(record.get("adapter")))
             run.versions.update(record.get("versions") or {})

@@ -7,6 +7,7 @@ from tokensan.tracer import codec
 from tokensan.tracer.parameters import masks_at
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import OF_LOGITS, Cause, Event, Record
+from tokensan.tracer.report.setup import Setup
 from tokensan.tracer.text import printable
 
 _LIBRARY_PATH = re.compile(r"^.*/(?:site|dist)-packages/")
@@ -23,8 +24,11 @@ class Facts:
     def __init__(self, incident: Incident) -> None:
         self.incident = incident
         self.first = incident.first
+        self.setup = Setup(incident.setup)
         self.is_call = incident.request_id is None
         self.is_crash = incident.origin == Event.CRASH
+        # The fault lies in something that requests share, and not in one request's ids.
+        self.is_shared = incident.cause in (Cause.BROKEN_WEIGHT, Cause.KV_MISMATCH)
         self.request: Record = incident.request or {}
         parameters = self.request.get("parameters") or {}
         self.parameters: Record = {name: _as_number(value) for name, value in parameters.items()}
@@ -56,6 +60,12 @@ class Facts:
         if self.incident.origin == Event.HIDDEN_STATES:
             return "the hidden states"
         return "the result" if self.first.get("site") == Event.RESULT else "the logits"
+
+    @property
+    def not_a_number(self) -> str:
+        """What the broken row held, as far as that is recorded."""
+        largest = self.hop(Event.LOGITS).get("logits_max")
+        return {"nan": "NaN", "inf": "+inf"}.get(largest or "", "NaN or +inf")
 
     @property
     def at_position(self) -> str:

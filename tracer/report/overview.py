@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tokensan.tracer.parameters import extreme_parameters
-from tokensan.tracer.read.history import History
+from tokensan.tracer.read.history import History, Run
 from tokensan.tracer.read.incidents import Incident, Trace
 from tokensan.tracer.records import Cause
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.narrative import describe_stop
-from tokensan.tracer.report.sharing import listed, shareable
+from tokensan.tracer.report.sharing import listed, shareable, shareable_model
 from tokensan.tracer.report.timeline import Timeline
 from tokensan.tracer.text import counted, printable
 
@@ -157,8 +157,10 @@ class Overview:
             "the server failed short prompts of tokensan's own too, and /health answered 503 "
             f"({counted(history.health_failures, 'time')})"
         ] * bool(history.health_failures)
+        passed, skipped = history.audits["passed"], history.audits["skipped"]
+        audits = [f"KV audits: {passed:,} passed, {skipped:,} skipped"] * bool(passed or skipped)
         gaps = [f"warning: {gap}" for gap in self._gaps]
-        kinds = (self._coverage(), switches, errors, health, stops, gaps)
+        kinds = (self._coverage(), audits, switches, errors, health, stops, gaps)
         return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]
 
     def _coverage(self) -> Iterator[str]:
@@ -168,7 +170,9 @@ class Overview:
         for key, record in self.history.probes.items():
             hosts = self.history.probe_hosts[key]
             on = f" on {listed(hosts, 'host', to_share=self._to_share)}" if is_a_fleet else ""
-            record = shareable(record) if self._to_share else record
+            if self._to_share:
+                run = self.history.runs.get(record.get("run_id"), Run())
+                record = shareable(record) | {"model": shareable_model(record.get("model"), run)}
             what = printable(record.get("adapter") or "a program")
             what += f" ({printable(record['model'])})" if record.get("model") else ""
             if attached := record.get("attached"):
@@ -196,6 +200,11 @@ def _mistake(incident: Incident) -> str:
         names = [name.partition("=")[0] for name in facts.masks]
     elif incident.cause == Cause.PARAMETER_OVERFLOW:
         names = extreme_parameters(facts.parameters)
+    elif incident.cause == Cause.BROKEN_WEIGHT:
+        names = [(incident.detail("weight") or {}).get("parameter") or ""]
+    elif incident.cause == Cause.KV_MISMATCH:
+        mismatch = incident.detail("kv_mismatch") or {}
+        names = [mismatch.get(name) or "" for name in ("kind", "source")]
     else:
         names = [facts.text("supplied_as"), facts.module or ""]
         names.append((incident.detail("nan_origin") or {}).get("module") or "")
