@@ -62,6 +62,12 @@ class Engine:
         params = SamplingParams(temperature=0, max_tokens=1)
         return self.new_request(token_ids, params, Origin("recomputation"))
 
+    def start_over(self, request: Request) -> None:
+        """Serve a request that has ended once more, from its prompt."""
+        fresh = self.new_request(request.prompt, request.params, request.origin)
+        vars(request).update(vars(fresh), id=request.id)
+        self.scheduler.add(request)
+
     @property
     def is_busy(self) -> bool:
         return bool(self.scheduler.requests) or self._in_flight is not None

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from tokensan.engine.batch import Batch
-from tokensan.engine.scheduling.request import Request
+from tokensan.engine.scheduling.request import Output, Request
 
 # Their modules import this one.
 Engine: TypeAlias = Any
@@ -78,6 +78,12 @@ class Hooks:
 
     def after_delivery(self, scheduler: Scheduler) -> None:
         """Called when requests have taken their tokens, which no client has seen yet."""
+
+    def release(self, request: Request, finish_reason: str | None) -> None:
+        """Called before a running request gives its blocks up, by its end or by a preemption."""
+
+    def outputs(self, outputs: list[Output]) -> None:
+        """Called with what is about to go to clients. A listener may hold outputs back."""
 
     def request_end(self, request: Request, finish_reason: str | None) -> None:
         """Called when a request ends. A step that holds it may still be in flight."""

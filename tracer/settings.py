@@ -41,6 +41,7 @@ class Settings:
     check_indices: bool = False
     nan_origin: bool = True
     recover: bool = True
+    audit: float = 0
 
     def variables(self) -> dict[str, str]:
         """Return the environment from which another process reads these same settings."""
@@ -147,6 +148,11 @@ OPTIONS = (
     Option("logits", ON_OFF, "Check logits rows as well as ids. Default: on."),
     Option("nan_origin", ON_OFF, "Look for the layer in which a NaN was born. Default: on."),
     Option("recover", ON_OFF, "Compute a request that met a NaN once more. Default: on."),
+    Option(
+        "audit",
+        _number("SHARE", "a share from 0 to 1", float, 0, math.nextafter(1, 2)),
+        "Compute this share of requests again, and compare their KV cache. Default: 0.",
+    ),
     Option("check_indices", ON_OFF, "On a GPU, check every gather, scatter and index. It is slow."),
     Option("strict", ON_OFF, "Stop the command if a probe is missing or fails."),
     Option(

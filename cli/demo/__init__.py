@@ -44,7 +44,7 @@ client hangs up, when a request asks for "yes" or "no" with min_tokens=10. That 
 def demo(
     model: str, tiny: bool, defects: tuple[str, ...], policies: tuple[str, ...], output: Path | None
 ) -> None:
-    """Show one request killing a server in two ways, what each policy does, and a NaN healed."""
+    """Show one request killing a server, each policy, and a NaN and a KV block healed."""
     require_engine()
     folder = output or Path("tokensan-traces", time.strftime("demo-%Y%m%d-%H%M%S"))
     try:
@@ -71,6 +71,7 @@ def demo(
         _show_incidents(scenario.folder)
     if not defects and any(each.policy == "drop" for each in scenarios):
         _show_healing(setup.model, folder / "nan")
+        _show_audit(setup.model, folder / "audit")
     click.echo(f"\nRequests, responses, logs and traces are in {folder}")
     if reported:
         click.echo(f"Next: tokensan explain {reported[0].folder}")
@@ -87,6 +88,23 @@ def _show_healing(model: str, folder: Path) -> None:
     click.echo(done.stdout, nl=False)
     if done.returncode:
         raise click.ClickException(f"the request was not healed:\n{done.stderr[-2000:]}")
+    _show_incidents(folder)
+
+
+def _show_audit(model: str, folder: Path) -> None:
+    click.secho("\nA request's first KV block is overwritten with another request's:", bold=True)
+    program = [sys.executable, "-m", "tokensan.cli.demo.auditing", model]
+    wrapper = [*TOKENSAN, "run", "--audit", "1", "--trace-dir", str(folder), "--"]
+    answers = []
+    for command in (program, [*wrapper, *program]):
+        done = subprocess.run(command, capture_output=True, text=True, env=without_our_settings())
+        if done.returncode:
+            raise click.ClickException(f"the scene did not run:\n{done.stderr[-2000:]}")
+        answers += done.stdout.splitlines()
+    right, wrong, _, healed = answers
+    click.echo(f"undisturbed:    {right}\nunguarded:      {wrong}\nwith --audit 1: {healed}")
+    if healed != right:
+        raise click.ClickException("the request was not healed")
     _show_incidents(folder)
 
 

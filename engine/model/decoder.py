@@ -200,6 +200,13 @@ class Decoder:
         vars(twin).update(_norm=watch(self._norm, "norm"), embed=watch(self.embed, "embed_tokens"))
         return twin
 
+    def first_values(self, ids: Tensor) -> Tensor:
+        """Return the values that the first layer caches for each id. No position changes them."""
+        layer = self._layers[0]
+        return layer.qkv(layer.attention_norm(self.embed(ids)))[
+            :, -layer.kv_heads * layer.head_size :
+        ]
+
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self._table)
 

@@ -60,6 +60,10 @@ class BlockPool:
             if digest in self._block_of:
                 self._forget(self._block_of[digest])
 
+    def evict_all(self) -> None:
+        self._block_of.clear()
+        self._hash_of.clear()
+
     def release(self, request: Request) -> None:
         for block in reversed(request.blocks):  # a prefix's end is the first to be reused
             self._holders[block] -= 1

@@ -16,6 +16,7 @@ class Origin(NamedTuple):
     client_id: str  # as the client sees it
     endpoint: str | None = None
     traceparent: str | None = None
+    streams: bool = False  # its client is sent each token as it comes
 
 
 class Logprobs(NamedTuple):
@@ -75,6 +76,7 @@ class Request:
         self.num_blocks_offered = 0  # to the prefix cache
         self.cacheable = True
         self.num_cached = 0
+        self.was_preempted = False
         self.num_drafted = 0
         self.num_accepted = 0
         self.is_hidden = False  # no client waits for it

@@ -74,12 +74,14 @@ class Scheduler:
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
+        self._hooks.outputs(outputs)
         return outputs
 
     def preempt(self, request: Request) -> None:
         """Take a running request's blocks. It keeps its tokens, and computes their KV again."""
-        self._stop_running(request)
+        self._stop_running(request, None)
         self._waiting.appendleft(request)
+        request.was_preempted = True
         self.num_preemptions += 1
 
     def retry(self, request_id: str) -> int | None:
@@ -200,7 +202,7 @@ class Scheduler:
     def _finish(self, output: Output) -> None:
         request = self.requests.pop(output.request.id)
         if request in self.running:
-            self._stop_running(request)
+            self._stop_running(request, output.finish_reason)
         else:
             self._waiting.remove(request)
         output.text = request.text.take(final=True)
@@ -208,7 +210,8 @@ class Scheduler:
             self._outputs.append(output)
         self._hooks.request_end(request, output.finish_reason)
 
-    def _stop_running(self, request: Request) -> None:
+    def _stop_running(self, request: Request, finish_reason: str | None) -> None:
+        self._hooks.release(request, finish_reason)
         self.running.remove(request)
         self.pool.release(request)
         self._released.append(request.id)

@@ -48,7 +48,9 @@ class _Servicer(service.VllmEngineServicer):  # type: ignore[misc]
         stream = None
         try:
             prompt, params, n = _read(request)
-            stream = await self._driver.submit([prompt], params, n, origin)
+            stream = await self._driver.submit(
+                [prompt], params, n, origin._replace(streams=request.stream)
+            )
             whole = [Output(each) for each in stream.requests]
             async for index, output in stream:
                 whole[index].extend(output)

@@ -91,7 +91,9 @@ def build_app(driver: Driver) -> FastAPI:
         request_id = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex[:16]
         reply = kind(body, request_id, name, engine.tokenizer)
         origin = Origin(reply.id, http.url.path, http.headers.get("traceparent"))
-        stream = await driver.submit(prompts, body.params(), body.n, origin)
+        stream = await driver.submit(
+            prompts, body.params(), body.n, origin._replace(streams=body.stream)
+        )
         if body.stream:
             return _EventStream(stream, reply)
         watcher = asyncio.create_task(_abort_on_disconnect(http, stream))

@@ -25,8 +25,10 @@ from tokensan.probes import (
     contained,
     current_policy,
 )
+from tokensan.probes.adapters.builtin.audits import Auditor
 from tokensan.probes.adapters.builtin.origins import Origins
 from tokensan.probes.attaching.patching import Coverage
+from tokensan.tracer.settings import settings
 
 OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "Runner._update_async_output_token_ids")
 DRAFT_IDS = Site(Event.ASYNC_DRAFTS, "Runner._update_async_spec_token_ids", drafter=True)
@@ -61,11 +63,14 @@ class BuiltinAdapter(Adapter):
         self.hooks.unregister(self.new_listener)
 
     def new_listener(self, engine: Any) -> object:
-        listener = Listener(engine)
-        points = (point for point in self.hooks.POINTS if hasattr(listener, point))
-        return SimpleNamespace(
-            **{point: contained(point, getattr(listener, point)) for point in points}
-        )
+        listeners = [Listener(engine), *([Auditor(engine)] if settings().audit else [])]
+        hooks = {
+            point: contained(point, getattr(listener, point))
+            for listener in listeners
+            for point in self.hooks.POINTS
+            if hasattr(listener, point)
+        }
+        return SimpleNamespace(**hooks)
 
 
 class _Scheduler:

@@ -6,7 +6,7 @@ from typing import Any
 from tokensan.probes import Verdict
 from tokensan.probes.adapters.vllm.failing import Failures
 from tokensan.probes.adapters.vllm.kv.quarantine import Quarantine
-from tokensan.probes.adapters.vllm.nans.origins import Origins
+from tokensan.probes.adapters.vllm.recomputing.origins import Origins
 
 
 class Delivery:
@@ -35,7 +35,7 @@ class Delivery:
     def progress(self) -> Iterator[tuple[str, int, bool]]:
         for output in (each for batch in self.outputs.values() for each in batch.outputs):
             has_result = output.new_token_ids or output.pooling_output is not None
-            is_a_clients = output.request_id not in self._origins.running
+            is_a_clients = output.request_id not in self._state.recomputations.running
             if has_result and is_a_clients and output.request_id not in self._failures.due:
                 request = self._scheduler.requests.get(output.request_id)
                 yield (
@@ -54,7 +54,7 @@ class Delivery:
         return request is not None and self._origins.begin(request, verdict)
 
     def is_examining(self) -> bool:
-        return self._origins.is_searching
+        return bool(self._origins.open)
 
     def scrub(self, request_id: str) -> None:
         self._quarantine.orders.poison(request_id, self._quarantine.in_flight.blocks(request_id))

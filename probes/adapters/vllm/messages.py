@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokensan.probes import Stamp, Verdict
+from tokensan.probes.diagnosis.audit.comparison import Mismatch
 from tokensan.probes.diagnosis.nan.conclusion import RankReport
 
 _STAMP = "tokensan_stamp"
@@ -25,6 +26,7 @@ class Envelope(NamedTuple):
     tokenizer_size: int = sys.maxsize  # only the scheduler has a tokenizer
     orders: tuple[Any, ...] = ()  # from the `OrderBook`
     route: str = ""  # a `Route`
+    to_compare: Mapping[str, Any] = {}  # the blocks of each audit's recomputation that ends here
 
 
 class Answer(NamedTuple):
@@ -33,6 +35,7 @@ class Answer(NamedTuple):
     stage: int  # in the pipeline
     verdicts: list[Verdict]
     reports: Sequence[tuple[int, RankReport]] = ()  # on recomputations, by their numbers
+    comparisons: Sequence[tuple[int, Mismatch | str]] = ()  # or "passed", or "skipped"
 
 
 def put_envelope(scheduler_output: Any, stamp: Stamp, *rest: Any) -> None:

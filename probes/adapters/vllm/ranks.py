@@ -54,15 +54,20 @@ def by_stage(answers: list[Answer], config: Any) -> list[list[list[Verdict]]]:
     return [ranks + [[]] * (width - len(ranks)) for ranks in stages]
 
 
+def count(config: Any) -> int:
+    """Return how many ranks answer for each step."""
+    return sum(map(len, by_stage([], config)))
+
+
 def with_peers(values: list[T]) -> list[T]:
     """Return the values of all the schedulers that an external launcher runs in step."""
     groups = sys.modules[_GROUPS]
     for group in (groups.get_tp_group(), groups.get_pp_group()):
         if group.world_size == 1:
             continue
-        count = torch.tensor([len(values)], device="cpu")
-        torch.distributed.all_reduce(count, group=group.cpu_group)
-        if count.item():
+        total = torch.tensor([len(values)], device="cpu")
+        torch.distributed.all_reduce(total, group=group.cpu_group)
+        if total.item():
             by_rank: list[list[T]] = [[]] * group.world_size
             torch.distributed.all_gather_object(by_rank, values, group=group.cpu_group)
             values = [value for each in by_rank for value in each]

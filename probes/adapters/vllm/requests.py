@@ -45,6 +45,12 @@ def client_id(engine_id: str) -> str:
     return _PROMPT_SUFFIX.sub(r"\1", _BEAM_SUFFIX.sub("", _SAMPLE_PREFIX.sub("", engine_id)))
 
 
+def is_internal(request: Any) -> bool:
+    extras = getattr(request.sampling_params, "extra_args", None)
+    extras = extras or getattr(request.pooling_params, "extra_kwargs", None) or {}
+    return bool(extras.get("tokensan") == INTERNAL["tokensan"])
+
+
 class _Entry(NamedTuple):
     prompt: Sequence[int]
     prompt_length: int
@@ -81,8 +87,6 @@ class RequestBook:
         for new in scheduler_output.scheduled_new_reqs:
             embeds = getattr(new, "prompt_embeds", None)
             prompt, features = new.prompt_token_ids or (), getattr(new, "mm_features", None) or ()
-            extras = getattr(new.sampling_params, "extra_args", None)
-            extras = extras or getattr(new.pooling_params, "extra_kwargs", None)
             entry = _Entry(
                 prompt=prompt,
                 prompt_length=len(prompt if prompt or embeds is None else embeds),
@@ -90,7 +94,7 @@ class RequestBook:
                 sampling_params=new.sampling_params,
                 lora=getattr(new.lora_request, "lora_name", None),
                 traceparent=traceparents.get(new.req_id),
-                is_internal=(extras or {}).get("tokensan") == INTERNAL["tokensan"],
+                is_internal=is_internal(new),
                 placeholders=[each.mm_position for each in features],
             )
             if new.req_id not in self._running:

@@ -10,10 +10,13 @@ from tokensan.probes.adapters.vllm import failing, messages, ranks
 from tokensan.probes.adapters.vllm.delivery import Delivery
 from tokensan.probes.adapters.vllm.kv import in_flight, orders
 from tokensan.probes.adapters.vllm.kv.quarantine import Quarantine
-from tokensan.probes.adapters.vllm.nans import origins
 from tokensan.probes.adapters.vllm.ranks import Route
+from tokensan.probes.adapters.vllm.recomputing import audits, recomputations
+from tokensan.probes.adapters.vllm.recomputing.origins import Origins
+from tokensan.probes.adapters.vllm.recomputing.recomputations import Recomputations
 from tokensan.probes.adapters.vllm.requests import client_id
 from tokensan.probes.attaching.patching import Coverage, announce, coverage
+from tokensan.tracer.settings import settings
 
 MODULE = "vllm.v1.core.sched.scheduler"
 _NAME = "vLLM's scheduler"
@@ -39,12 +42,23 @@ class _State:
         self.ledger = Ledger(other_ranks=self.route == Route.SOCKET)
         self.failures = failing.Failures(scheduler)
         self.quarantine = Quarantine(scheduler, self.ledger)
-        self.origins = origins.Origins(scheduler, self.quarantine, self.failures, self.route)
+        ours = self.recomputations = Recomputations(scheduler, self.quarantine, self.failures)
+        self.origins = Origins(scheduler, self.quarantine.orders, ours, self.route)
+        self.auditor: audits.Auditor | None = None
+        if settings().audit and self.route != Route.SOCKET:
+            self.auditor = audits.Auditor(scheduler, self.quarantine, ours)
+            self.quarantine.in_flight.on_release = self._released
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
 
+    def _released(self, request: Any) -> None:
+        if self.auditor is not None:
+            contained("the KV audit", self.auditor.note_release)(request)
+
     def note_what_is_left(self) -> None:
-        has_work = self.failures.due or self.origins.running or self.quarantine.preemptions.stale
+        has_work = (
+            self.failures.due or self.recomputations.running or self.quarantine.preemptions.stale
+        )
         self.is_busy = bool(has_work) or not (self.ledger.is_idle and self.quarantine.is_idle)
 
 
@@ -57,7 +71,11 @@ def start(call: Call) -> None:
         can_repair = False
     if can_repair:
         setattr(scheduler, _ATTRIBUTE, state := _State(scheduler))
-        unguarded = [_UNKNOWN_EXECUTOR] if state.route == Route.SOCKET else []
+        if state.route == Route.SOCKET:
+            unguarded = [
+                _UNKNOWN_EXECUTOR,
+                *["no request's KV is audited"] * bool(settings().audit),
+            ]
     if found.missing or unguarded:
         announce(_NAME, Coverage([], found.missing, can_repair), unguarded)
 
@@ -73,7 +91,11 @@ def stamp(call: Call) -> None:
             traceparents[new.req_id] = headers["traceparent"]
     stamp, quarantine = state.ledger.stamp(), state.quarantine
     orders = quarantine.orders.take() if quarantine.orders.has_work else ()
-    messages.put_envelope(output, stamp, traceparents, state.tokenizer_size, orders, state.route)
+    to_compare = (
+        contained("the KV audit", state.auditor.note_step, {})(output) if state.auditor else {}
+    )
+    rest = state.tokenizer_size, orders, state.route, to_compare
+    messages.put_envelope(output, stamp, traceparents, *rest)
     quarantine.note_step(stamp.number, output)
     if state.is_busy:  # blocks enter the prefix cache as they are scheduled
         for request_id in (*state.ledger.tainted(), *state.failures.due):
@@ -89,7 +111,7 @@ def delivering(call: Call) -> contextlib.AbstractContextManager[None] | None:
     state.quarantine.in_flight.forget_before(stamp.number - 1)
     answers = messages.take_answers(output) if output.num_nans_in_logits else []
     if not (answers or state.is_busy or state.awaits_answer) and state.has_every_answer:
-        return None
+        return None if state.auditor is None else _ending_recomputations(call, state)
     return _delivering(call, state, answers, stamp)
 
 
@@ -106,14 +128,15 @@ def _delivering(
     if state.route == Route.PEERS:
         answers = ranks.of_all_peers(answers, scheduler)
     verdicts = _verdicts(answers, scheduler, state, call["model_runner_output"], stamp, delivery)
-    if state.origins.running:
-        with dispensable("the search for a NaN's origin"):
-            verdicts = state.origins.before_delivery(answers, verdicts)
-    return (
-        _acting(call, state, verdicts, stamp.number, delivery)
-        if verdicts or state.is_busy
-        else None
-    )
+    if state.recomputations.running:
+        contained("the search for a NaN's origin", state.origins.conclude)(answers, verdicts)
+        if state.auditor is not None:
+            contained("the KV audit", state.auditor.conclude)(answers)
+        with dispensable("the end of recomputations"):
+            verdicts = state.recomputations.before_delivery(verdicts)
+    if verdicts or state.is_busy:
+        return _acting(call, state, verdicts, stamp.number, delivery)
+    return None if state.auditor is None else _ending_recomputations(call, state)
 
 
 def _verdicts(
@@ -135,7 +158,7 @@ def _verdicts(
 
 
 def _warn_of_silent_ranks(answers: int, route: str, config: Any) -> None:
-    expected = 1 if route == Route.SOCKET else sum(map(len, ranks.by_stage([], config)))
+    expected = 1 if route == Route.SOCKET else ranks.count(config)
     if not answers:
         announce(_NAME, Coverage([], {"model runner": _NO_ANSWER}, can_repair=False))
     elif answers < expected:
@@ -155,7 +178,7 @@ def _acting(
     verdicts = sorted(verdicts, key=lambda each: places.get(each.request_id, -1))
     spoilt = [each for each in verdicts if each.spoils_step and not quarantine.is_settled(each)]
     _isolate(quarantine, verdicts, [each for each in spoilt if each.request_id in drafts], step)
-    of_clients = [each for each in verdicts if each.request_id not in state.origins.running]
+    of_clients = [each for each in verdicts if each.request_id not in state.recomputations.running]
     contained("the ledger", state.ledger.before_delivery)(of_clients, delivery)
     with dispensable("the rows of preempted requests"):
         quarantine.preemptions.hide_stale_rows(call["scheduler_output"], step)
@@ -169,9 +192,22 @@ def _acting(
     finally:
         state.failures.note_outputs(call.result)
         quarantine.after_delivery()
-        with dispensable("the search for a NaN's origin"):
-            state.origins.after_delivery(call.result)
-        state.note_what_is_left()
+        _after_delivery(call, state)
+
+
+@contextlib.contextmanager
+def _ending_recomputations(call: Call, state: _State) -> Iterator[None]:
+    yield
+    _after_delivery(call, state)
+
+
+def _after_delivery(call: Call, state: _State) -> None:
+    with dispensable("the end of recomputations"):
+        state.recomputations.after_delivery(call.result)
+    if state.auditor is not None:
+        state.auditor.replies.edit(call.result)
+        state.recomputations.has_held_outputs = bool(state.auditor.replies)
+    state.note_what_is_left()
 
 
 def _isolate_blocks(
@@ -202,5 +238,6 @@ PROBES = [
     orders.PROBE,
     *in_flight.PROBES,
     *ranks.PROBES,
-    *origins.PROBES,
+    *recomputations.PROBES,
+    audits.PROBE,
 ]

@@ -5,7 +5,7 @@ scheduler learns what its last step did.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokensan.probes import Call, Probe
@@ -33,6 +33,7 @@ class InFlight:
             type(each).__name__ != "FullAttentionManager" for each in self._managers
         )
         self._steps: deque[_Step] = deque()
+        self.on_release: Callable[[Any], None] | None = None  # while it still has its blocks
         setattr(self._cache, _ATTRIBUTE, self)
 
     def note_step(self, number: int, output: Any) -> None:
@@ -44,6 +45,8 @@ class InFlight:
                     self._note_blocks(request_id)
 
     def note_release(self, request: Any) -> None:
+        if self.on_release is not None:
+            self.on_release(request)
         if self._steps:
             self._note_blocks(request.request_id)
             self._steps[-1].released[request.request_id] = request

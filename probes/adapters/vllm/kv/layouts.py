@@ -109,14 +109,18 @@ def zero(cache: Tensor, num_blocks: int, blocks: Tensor) -> None:
     by_block(as_bytes, num_blocks).index_fill_(0, blocks, 0)
 
 
-def read(cache: Tensor, num_blocks: int, blocks: Sequence[int], spec: Any) -> Tensor | None:
+def read(
+    cache: Tensor, num_blocks: int, blocks: Sequence[int], spec: Any, fp8: torch.dtype | None = None
+) -> Tensor | None:
     """Return [positions, KV heads, keys and then values], or None if the layout is not known.
 
-    An fp8 cache is never read: its writes turn an infinity into a number, which hides the birth.
+    A cache of bytes is read only as the given `fp8`. It cannot show where a NaN was born, since
+    its writes turn an infinity into a number.
     """
-    if not cache.is_floating_point() or cache.itemsize == 1:
+    if fp8 is None and (not cache.is_floating_point() or cache.itemsize == 1):
         return None
     pages = by_block(cache, num_blocks)[list(blocks)].flatten(0, 1)
+    pages = pages if fp8 is None else pages.view(fp8).half()
     slots = spec.block_size * num_blocks // by_block(cache, num_blocks).shape[:2].numel()
     heads, size = spec.num_kv_heads, spec.head_size
     both = size + (getattr(spec, "head_size_v", None) or size)

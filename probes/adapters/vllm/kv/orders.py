@@ -21,10 +21,20 @@ class Watch(NamedTuple):
     adapter_id: int | None
 
 
+class Copy(NamedTuple):
+    """The blocks of a request that has ended, to be copied for its audit before they are reused."""
+
+    number: int
+    request_id: str  # of its recomputation
+    length: int
+    blocks: tuple[list[int], ...]
+
+
 class Orders(NamedTuple):
     watches: list[tuple[Any, ...]]
     to_zero: list[Block]
     restarted: list[str]  # requests that will compute their whole prompt again
+    copies: list[tuple[Any, ...]]
 
 
 class _Poison(NamedTuple):
@@ -41,11 +51,15 @@ class OrderBook:
         # It has finished by the time that vLLM hands the block out again.
         self._waits_for_reuse = scheduler.connector is not None
         self._poisoned: dict[int, _Poison] = {}
-        self._orders = Orders([], [], [])
+        self._orders = Orders([], [], [], [])
         self._watches_the_pool = False
 
     def watch(self, order: Watch) -> None:
         self._orders.watches.append(tuple(order))
+        self.has_work = True
+
+    def copy(self, order: Copy) -> None:
+        self._orders.copies.append(tuple(order))
         self.has_work = True
 
     def note_restart(self, request_id: str) -> None:
@@ -79,7 +93,7 @@ class OrderBook:
         self.has_work = bool(self._poisoned)
         if not any(self._orders):
             return ()
-        orders, self._orders = self._orders, Orders([], [], [])
+        orders, self._orders = self._orders, Orders([], [], [], [])
         return tuple(orders)
 
     def _noting(self, get_new_blocks: Callable[..., list[Any]]) -> Callable[..., list[Any]]:

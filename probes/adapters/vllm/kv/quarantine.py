@@ -71,6 +71,11 @@ class Quarantine:
         self._cache.evict_blocks(block_ids)
         self._evicted |= block_ids
 
+    def forget_everything(self, request: Any, first_token: int) -> None:
+        """Empty the prefix cache, and distrust a request's stored copies from a position on."""
+        self._cache.evict_blocks(set(range(len(self._cache.block_pool.blocks))))
+        self._offloads.distrust(request, first_token // self._cache.block_pool.hash_block_size)
+
     def recompute(self, request_id: str, step: int) -> None:
         """Discard all that a sound request has done from `step` on, and run it again."""
         self._recompute_all([request_id], step)

@@ -13,6 +13,7 @@ from tokensan.probes.adapters.vllm import messages, ranks
 from tokensan.probes.adapters.vllm.messages import Answer
 from tokensan.probes.adapters.vllm.ranks import Route
 from tokensan.probes.adapters.vllm.requests import RequestBook
+from tokensan.probes.diagnosis.audit.comparison import Mismatch
 from tokensan.probes.diagnosis.nan.conclusion import RankReport
 
 POOLED = Site(Event.RESULT, "ModelRunnerOutput.pooler_output")
@@ -31,6 +32,7 @@ class Handover:
     def __init__(self, session: Session, book: RequestBook, site: Site, vocab_size: int) -> None:
         self.envelope = messages.Envelope()
         self.reports: dict[Step, list[tuple[int, RankReport]]] = {}  # on recomputations
+        self.comparisons: dict[Step, list[tuple[int, Mismatch | str]]] = {}
         self._session, self._book, self._site, self._vocab_size = session, book, site, vocab_size
         self._stage, self._is_last_stage = ranks.stage(), ranks.is_last_stage()
         self._returns_output = ranks.returns_output()
@@ -127,11 +129,19 @@ class Handover:
 
     def _answer(self, step: Step) -> list[Answer]:
         verdicts, reports = self._session.collect(step), self.reports.pop(step, ())
+        comparisons = self.comparisons.pop(step, ())
         # The first output always answers, or the scheduler warns that nobody guards it.
-        if not (verdicts or reports) and self._has_answered:
+        if not (verdicts or reports or comparisons) and self._has_answered:
             return []
         self._has_answered = True
-        return [Answer(self._stage, [self._with_consequences(each) for each in verdicts], reports)]
+        return [
+            Answer(
+                self._stage,
+                [self._with_consequences(each) for each in verdicts],
+                reports,
+                comparisons,
+            )
+        ]
 
     def _with_consequences(self, verdict: Verdict) -> Verdict:
         """Have a step computed again if its verifier may accept a substitute too readily."""

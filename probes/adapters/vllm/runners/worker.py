@@ -25,8 +25,9 @@ from tokensan.probes import (
 )
 from tokensan.probes.adapters.vllm import messages, ranks
 from tokensan.probes.adapters.vllm.kv import layouts
-from tokensan.probes.adapters.vllm.kv.orders import Orders, Watch
-from tokensan.probes.adapters.vllm.nans.watcher import Watcher
+from tokensan.probes.adapters.vllm.kv.orders import Copy, Orders, Watch
+from tokensan.probes.adapters.vllm.recomputing.comparer import Comparer
+from tokensan.probes.adapters.vllm.recomputing.watcher import Watcher
 from tokensan.probes.adapters.vllm.requests import RequestBook
 from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
 from tokensan.probes.adapters.vllm.runners.handover import NAN_PROBE, Handover
@@ -34,6 +35,7 @@ from tokensan.probes.adapters.vllm.weights import changes
 from tokensan.probes.adapters.vllm.weights.changes import WeightChanges
 from tokensan.probes.attaching.patching import attach
 from tokensan.probes.guard.workers.step import running
+from tokensan.tracer.settings import settings
 
 HIDDEN_STATES = Site(Event.HIDDEN_STATES, "GPUModelRunner.execute_model")
 
@@ -83,7 +85,7 @@ class Worker:
         self.drafter_passes = 0
 
         self._book = RequestBook(model)
-        self.watcher = Watcher(runner)
+        self.watcher, self.comparer = Watcher(runner), Comparer(runner)
         self.weights = WeightChanges(runner)
         self._stages = stages | {Stage.OUTPUT} if stages and returns_output else stages
         self.session = adapter.session(
@@ -119,6 +121,8 @@ class Worker:
         if self.orders is not None:
             for fields in self.orders.watches:
                 self.watcher.add(Watch(*fields))
+            for fields in self.orders.copies:
+                contained("the KV audit", self.comparer.copy)(Copy(*fields))
             if self.runner.vllm_config.kv_transfer_config is None:
                 self.scrub()
             self._carry_out_later(self)
@@ -126,6 +130,7 @@ class Worker:
         if scheduler_output.scheduled_new_reqs or scheduler_output.finished_req_ids:
             self.session.new_requests(self._book.update(scheduler_output, envelope.traceparents))
             self.arrivals.forget(scheduler_output.finished_req_ids)
+            self.comparer.forget(scheduler_output.finished_req_ids)
         if not scheduled or (envelope.stamp is None and all(each[:1] == "_" for each in scheduled)):
             return  # a warm-up's requests are made up, and no scheduler has seen them
         self.handover.envelope = envelope
@@ -214,6 +219,13 @@ def step_probes(runner_module: str) -> list[Probe]:
         # A device-side assert shows at whichever call next waits for the device.
         on_runner("crashes", "take_draft_token_ids", optional=True),
         Probe("crashes", _GPU_WORKER, "Worker.execute_model", failed=_crash, optional=True),
+        Probe(
+            "KV layout",
+            _GPU_WORKER,
+            "Worker.initialize_from_config",
+            after=_has_a_cache,
+            optional=True,
+        ),
         NAN_PROBE,
         *changes.PROBES,
     ]
@@ -240,6 +252,11 @@ def _same_step(call: Call) -> Step | None:
     return worker and (worker.step or worker.session.dummy)
 
 
+def _has_a_cache(call: Call) -> None:
+    if settings().audit and (worker := worker_of(call["self"])):
+        worker.comparer.announce()
+
+
 def _dummy_run(call: Call) -> Step | None:
     worker = getattr(call["self"], _ATTRIBUTE, None)
     return worker and worker.session.dummy
@@ -252,6 +269,8 @@ def _end_forward_pass(call: Call, worker: Worker, step: Step) -> None:
             worker.handover.reports[step] = worker.watcher.reports(
                 worker.scheduler_output, call.memo
             )
+    if due := worker.handover.envelope.to_compare:
+        worker.handover.comparisons[step] = worker.comparer.results(due)
     call.result = worker.handover.after_forward(step, call.result, worker.scheduler_output)
 
 

@@ -1,4 +1,4 @@
-"""The worker's half: runs a recomputation's steps uncompiled, with a hook on every module."""
+"""The worker's half of that search: runs its steps uncompiled, with a hook on every module."""
 
 import contextlib
 import functools

@@ -1,0 +1,1 @@
+"""Has vLLM compute a request again: for a NaN's origin, or to audit its KV."""

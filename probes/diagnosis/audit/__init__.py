@@ -1,0 +1,1 @@
+"""Compares a request's KV cache with what the engine computes from its tokens a second time."""
