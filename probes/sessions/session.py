@@ -159,14 +159,24 @@ class Session:
         return {each.request_id for each in step.verdicts if each.action is Action.FAILED}
 
     @contextlib.contextmanager
-    def delivery(self, step: Step | None = None) -> Iterator[None]:
-        """Act on verdicts around the code that hands out the tokens of `step`, or of the latest."""
+    def delivery(
+        self, step: Step | None = None, verdicts: list[Verdict] | None = None
+    ) -> Iterator[None]:
+        """Act on verdicts around the code that hands out the tokens of `step`, or of the latest.
+
+        A caller that has collected them itself, to join them with other ranks', gives `verdicts`.
+        """
         step = step or self._latest
         if self._scheduler is None or step is None:
             raise AdapterError("`delivery` needs a session with a `scheduler`, and a step")
-        self._ledger.before_delivery(self.collect(step), self._scheduler)
+        verdicts = self.collect(step) if verdicts is None else verdicts
+        self._ledger.before_delivery(verdicts, self._scheduler)
         yield
         self._ledger.after_delivery(self._scheduler)
+
+    def note_recomputed(self, request_id: str, last_step: int) -> None:
+        """Say that a request which did nothing wrong is run again, and its steps are discarded."""
+        self._ledger.note_recomputed(request_id, last_step)
 
     def collect(self, step: Step, *, forward_only: bool = False) -> list[Verdict]:
         """Return the verdicts up to `step`, whose output the caller has waited for.
