@@ -14,7 +14,16 @@ def extreme_parameters(parameters: Mapping[str, object]) -> list[str]:
     return [name for name, value in parameters.items() if _is_extreme(name, value)]
 
 
+def extreme_bias(logit_bias: object) -> dict[str, float]:
+    """Return a `logit_bias` as a parameter with one value, if that value is extreme."""
+    biases = logit_bias.values() if isinstance(logit_bias, Mapping) else ()
+    extreme = [bias for bias in biases if _is_extreme("logit_bias", bias)]
+    return {"logit_bias": extreme[0]} if extreme else {}
+
+
 def _is_extreme(name: str, value: object) -> bool:
+    if name == "logit_bias" and isinstance(value, int | float):
+        return not value <= _SAFE_FACTOR  # a negative one only masks its token
     if isinstance(value, float) and not math.isfinite(value):
         return True
     if name in _SCALES and isinstance(value, int | float) and value != 0:

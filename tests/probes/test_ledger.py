@@ -193,6 +193,8 @@ def test_a_request_that_gets_through_shows_that_the_server_is_sound(callers, ser
         ),
         (-math.inf, {"constraints": ["structured_outputs", "stop"]}, []),
         (math.inf, {"parameters": {"repetition_penalty": 1e-40}}, ["repetition_penalty"]),
+        (math.inf, {"constraint_values": {"logit_bias": {4: -1e39, 5: 1e39}}}, ["logit_bias"]),
+        (math.inf, {"constraint_values": {"logit_bias": {4: -math.inf, 5: 100}}}, []),
         (math.nan, {"constraints": ["bad_words", "allowed_token_ids"]}, []),
     ],
 )

@@ -8,6 +8,7 @@ from tokensan.kernels.guard.board import FROM_THE_MODEL, STALE, Finding, Health
 from tokensan.probes.attaching.own_errors import dispensable
 from tokensan.probes.guard.sites import Request, Site
 from tokensan.probes.guard.workers.step_state import StepState
+from tokensan.tracer.parameters import extreme_bias
 from tokensan.tracer.text import shortened
 
 FindRequest = Callable[[str], Request | None]
@@ -29,7 +30,7 @@ class Sighting:
     client_id: str | None = None
     prompt: tuple[int, ...] = ()
     prompt_length: int | None = None
-    details: Mapping[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
     parameters: Mapping[str, object] = field(default_factory=dict)  # of the request's sampling
 
     def __post_init__(self) -> None:
@@ -61,6 +62,8 @@ class Sighting:
             self.prompt = () if request.prompt is None else tuple(map(int, request.prompt))
         with dispensable("the description of a request"):
             self.details = dict(request.details())
+            if bias := extreme_bias(self.details.get("constraint_values", {}).get("logit_bias")):
+                self.details["parameters"] = {**self.details.get("parameters", {}), **bias}
             parameters = self.details.get("parameters", {}).items()
             self.parameters = {k: v for k, v in parameters if isinstance(v, int | float | str)}
 
