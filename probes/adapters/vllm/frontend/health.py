@@ -1,87 +1,45 @@
-"""Makes `/health` fail while the server is broken for everyone.
+"""Makes `/health` fail while the server is broken for everyone."""
 
-Clients choose their prompts, so their failures prove nothing. After one, the front end sends two
-short prompts of its own to each replica. The server is broken if the guard has to fail them all.
-"""
-
-import asyncio
-import contextvars
-import itertools
-import secrets
 import sys
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from tokensan.probes import STOP_REASON_PREFIX, Call, Probe, dispensable
+from tokensan.probes import STOP_REASON_PREFIX, Call, Probe
+from tokensan.probes.adapters.kit import health
 from tokensan.probes.adapters.vllm.requests import INTERNAL
-from tokensan.probes.guard.scheduling.health import announce_health
 
 ATTRIBUTE = "tokensan_health"
-_PROMPTS = ("Hello", "1 2 3")
 _POOLING_TASKS = ("embed", "classify")
-_SECONDS_BETWEEN_TRIALS = 1.0
-_SECONDS_TO_WAIT = 0.8  # for a trial, in a call of `/health`. Kubernetes allows it one second
 
 
-class Health:
+class Health(health.Health):
     def __init__(self, engine: Any) -> None:
-        self.is_in_doubt = False  # a request has failed, and none has got through since
-        self.is_broken = False
+        super().__init__()
         self._engine = weakref.proxy(engine)
-        self._prefix = f"tokensan-health-{secrets.token_hex(8)}"
-        self._trial: asyncio.Task[None] | None = None
-        self._next_trial = 0.0
         self._hides_stats = False
-
-    def note_failure(self, request_id: str) -> None:
-        if not request_id.startswith(self._prefix):
-            self.is_in_doubt = True
-            self._start_trial()
 
     def note_outputs(self, outputs: Iterable[Any]) -> None:
         for each in outputs:
             has_result = each.new_token_ids or each.pooling_output is not None
             if has_result and not str(each.stop_reason).startswith(STOP_REASON_PREFIX):
-                self._conclude(is_broken=False)
+                self.note_success()
 
-    async def fails(self) -> bool:
-        if self.is_in_doubt:
-            await asyncio.wait([self._start_trial()], timeout=_SECONDS_TO_WAIT)
-        return self.is_broken
+    def _replicas(self) -> Iterable[int | None]:
+        ranks = getattr(self._engine.engine_core, "engine_ranks_managed", ())
+        return ranks if len(ranks) > 1 else [None]
 
-    def _start_trial(self) -> asyncio.Task[None]:
-        if self._trial is None or self._trial.done():
-            # In no HTTP call's context, or that call would be given the trial's error.
-            self._trial = contextvars.Context().run(asyncio.create_task, self._try_prompts())
-        return self._trial
+    async def _is_paused(self) -> bool:
+        return bool(await self._engine.is_sleeping() or await self._engine.is_paused())
 
-    async def _try_prompts(self) -> None:
-        await asyncio.sleep(self._next_trial - time.monotonic())
-        with dispensable("the trial of the server's health"):
-            try:
-                await self._judge()
-            except Exception:
-                if not self._engine.errored:
-                    raise
-        self._next_trial = time.monotonic() + _SECONDS_BETWEEN_TRIALS
+    def _has_died(self) -> bool:
+        return bool(self._engine.errored)
 
-    async def _judge(self) -> None:
-        engine = self._engine
-        for replica, text in itertools.product(_replicas(engine), _PROMPTS):
-            if not self.is_in_doubt or await engine.is_sleeping() or await engine.is_paused():
-                return
-            if not await self._is_failed(text, replica):
-                self._conclude(is_broken=False)
-        self._conclude(is_broken=self.is_in_doubt)
-
-    async def _is_failed(self, text: str, replica: int | None) -> bool:
+    async def _is_failed(self, text: str, request_id: str, replica: int | None) -> bool:
         engine, vllm = self._engine, sys.modules["vllm"]
         self._hide_stats()
         tokenizer = engine.renderer.tokenizer
         prompt = {"prompt_token_ids": tokenizer.encode(text) if tokenizer else [*text.encode()]}
-        request_id = f"{self._prefix}-{secrets.token_hex(4)}"
         if engine.model_config.runner_type == "pooling":
             tasks = [each for each in await engine.get_supported_tasks() if each in _POOLING_TASKS]
             if not tasks:
@@ -99,11 +57,6 @@ class Health:
             raise
         return isinstance(last.outputs, list) and last.outputs[0].finish_reason == "error"
 
-    def _conclude(self, *, is_broken: bool) -> None:
-        if is_broken != self.is_broken:
-            announce_health(is_healthy=not is_broken)
-        self.is_broken = self.is_in_doubt = is_broken
-
     def _hide_stats(self) -> None:
         """Keep the trials out of vLLM's request metrics."""
         if self._hides_stats:
@@ -119,12 +72,6 @@ class Health:
 
         for name in ("_update_stats_from_output", "_update_stats_from_finished"):
             setattr(processor, name, for_clients_only(getattr(processor, name)))
-
-
-def _replicas(engine: Any) -> Iterable[int | None]:
-    """Return the data-parallel ranks that this front end sends requests to."""
-    ranks = getattr(engine.engine_core, "engine_ranks_managed", ())
-    return ranks if len(ranks) > 1 else [None]
 
 
 def _start(call: Call) -> None:
