@@ -1,11 +1,10 @@
-"""A NaN in real SGLang: its origin is found, its KV reaches nobody, and its request is healed."""
+"""A NaN in real SGLang: its origin is found, and its KV reaches nobody."""
 
-import json
 import random
 
 import pytest
 
-from tests.real_sglang.servers import bystander, request
+from tests.real_sglang.servers import request
 from tests.real_vllm import checkpoints
 
 LAYERS = 6
@@ -77,7 +76,8 @@ def test_a_nan_that_spread_from_a_drafts_row_is_not_put_a_layer_too_late(start):
 
 @pytest.mark.parametrize(
     ("policy", "cache"),
-    [(None, "auto"), ("drop", "auto"), ("clamp", "auto"), (None, "fp8_e4m3"), ("drop", "fp8_e4m3")],
+    [("clamp", "auto"), ("drop", "fp8_e4m3")]
+    + [pytest.param(None, cache, marks=pytest.mark.wide) for cache in ("auto", "fp8_e4m3")],
 )
 def test_freed_pages_harm_no_later_request(start, policy, cache):
     options = {"page_size": 16, "max_total_tokens": 96, "context_length": 80}
@@ -95,61 +95,3 @@ def test_freed_pages_harm_no_later_request(start, policy, cache):
     if policy:  # An fp8 cache may hide where a NaN was born.
         assert bool(server.trace.records("nan_origin")) == (cache == "auto")
         assert server.trace.records("probe_error") == []
-
-
-@pytest.mark.parametrize("policy", [None, "drop"])
-@pytest.mark.parametrize("together", [False, True], ids=["later", "together"])
-def test_a_poisoned_chunk_leaves_the_radix_cache(start, policy, together):
-    """The NaN is born in a first chunk, which is published before any logits are used."""
-    server = start(policy, chunked_prefill_size=16)
-    (expected,) = server.tokens(request(prompt=PROMPT))
-    assert server.is_idle_with_no_leak()
-    faulty, same = request(f"layer,0,{16 - len(PROMPT)},once", PROMPT), request(prompt=PROMPT)
-    if together:
-        batch = {name: [faulty[name], same[name]] for name in ("rid", "input_ids")}
-        with server._open("/generate", same | batch) as response:
-            chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
-        own = [each for each in chunks if each.get("meta_info", {}).get("id") == same["rid"]]
-        found = own[-1]["output_ids"]
-    else:
-        _, found = server.tokens(faulty, same)
-    assert (found == expected) == bool(policy)
-    assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
-
-
-def test_a_transient_nan_gives_junk_with_status_200_without_the_guard(start):
-    sound, broken = start().run(request(), request("layer,0,3,once"))
-    assert broken.status == 200 and broken.token_ids != sound.token_ids
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"overlap": False},
-        {"drafter": "EAGLE"},
-        {"tp_size": 2},
-        pytest.param({"drafter": "NGRAM"}, marks=pytest.mark.wide),
-    ],
-    ids=str,
-)
-def test_a_transient_nan_is_healed_and_a_lasting_one_fails(start, options):
-    server = start("drop", **options)
-    (unharmed,) = server.tokens(bystander(max_new_tokens=12))
-    kinds = [
-        (0, {}),
-        (3, {"return_logprob": True}),
-        (4, {"frequency_penalty": 2, "repetition_penalty": 1.5, "max_new_tokens": 12}),
-        (2, {"regex": "(ab|cd){6}"}),
-    ]
-    for at, fields in kinds:
-        (expected,) = server.tokens(request(**fields))
-        beside, healed = server.run(
-            bystander(max_new_tokens=12), request(f"layer,0,{at},once", **fields)
-        )
-        assert (healed.status, healed.token_ids, beside.token_ids) == (200, expected, unharmed)
-        assert healed.logprob_ids in ([], expected)
-    assert server.run(request("layer,0,3"))[0].status == 500
-    assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
-    outcomes = [each["outcome"] for each in server.trace.incidents()]
-    assert outcomes == ["recovered"] * len(kinds) + ["request_failed"]

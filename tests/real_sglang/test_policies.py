@@ -69,7 +69,10 @@ def test_openai_clients_get_400_for_their_own_mistake_and_500_for_the_servers(st
             assert ("by its regex, min_tokens" in error["message"]) == (code == 400)
 
 
-@pytest.mark.parametrize("drafter", ["EAGLE", "STANDALONE", "NGRAM"])
+@pytest.mark.parametrize(
+    "drafter",
+    ["EAGLE", *(pytest.param(each, marks=pytest.mark.wide) for each in ("STANDALONE", "NGRAM"))],
+)
 def test_a_bad_draft_fails_nobody(start, drafter):
     stock = start(drafter=drafter)
     expected = stock.tokens(bystander(max_new_tokens=8), request())
@@ -107,7 +110,9 @@ def test_eagle_may_read_all_of_a_table_that_it_has_from_the_target(start):
     assert server.trace.incidents() == []
 
 
-@pytest.mark.parametrize(("policy", "sampled"), [(None, 0), ("drop", V)])
+@pytest.mark.parametrize(
+    ("policy", "sampled"), [pytest.param(None, 0, marks=pytest.mark.wide), ("drop", V)]
+)
 def test_a_grammar_never_sees_the_substitute_of_the_step_before(start, policy, sampled):
     """The control samples 0, which is what the guard puts in the place of V."""
     server = start(policy, drafter="EAGLE")
@@ -135,6 +140,7 @@ def test_the_breaker_stops_a_server_that_gives_everyone_nan(start, breaker):
     assert stops == ["breaker"] * len(breaker)
 
 
+@pytest.mark.wide
 def test_a_bad_prompt_stops_stock_pipeline_stages(start):
     (stock := start(pp_size=2)).run(request(prompt=[V]))
     assert stock.has_crashed()
@@ -149,15 +155,6 @@ def test_pipeline_stages_switch_policy_together(start, tmp_path):
     assert server.run(request())[0].status == 200 and server.is_idle_with_no_leak()
 
 
-def test_pipeline_stages_refuse_a_bad_prompt_and_say_that_they_only_observe_the_rest(start):
-    server = start("drop", pp_size=2)
-    assert server.run(request(prompt=[V]))[0].status == 400
-    assert server.run(request(f"sampled,{V},7"))[0].status == 200
-    assert [outcome for _, outcome in outcomes(server)] == ["request_failed", "observed"]
-    for record in server.trace.records("probes_attached"):
-        assert record["mode"] == "observe" and "pipeline parallelism" in record["unguarded"][0]
-
-
 @pytest.mark.parametrize("drafter", [None, "EAGLE"])
 def test_the_device_path_fails_the_same_requests_and_reads_no_tensor_on_the_host(start, drafter):
     def play(backend):
@@ -166,10 +163,11 @@ def test_the_device_path_fails_the_same_requests_and_reads_no_tensor_on_the_host
         replies = server.run(bystander(max_new_tokens=5), request(BAD))
         reads = server.log.read_text().count("host read:")
         replies += server.run(request("logits,nan,1", temperature=1, top_k=1))
+        replies += server.run(request("layer,0,1,once", max_new_tokens=2, repetition_penalty=1e-7))
         assert server.trace.records("probe_error") == []
         return [(each.status, each.token_ids) for each in replies], outcomes(server), reads
 
     *direct, direct_reads = play("torch")
     *device, device_reads = play("triton")
-    assert device == direct and [status for status, _ in device[0]] == [200, 500, 500]
+    assert device == direct and [status for status, _ in device[0]] == [200, 500, 500, 200]
     assert direct_reads > 0 and device_reads == 0

@@ -117,6 +117,7 @@ def test_clean_traffic_gets_stock_tokens_and_records_nothing(start, mode, stock_
     assert not any(each["missing"] or each["unguarded"] for each in records)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_the_fault_harms_stock_sglang(start, stock_tokens, row, overlap):

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
+from array import array
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 
 from tokensan.probes import (
     STOP_REASON_PREFIX,
@@ -21,19 +24,19 @@ from tokensan.probes import (
     Stage,
     Stamp,
     Step,
+    Verdict,
     contained,
     current_policy,
 )
-from tokensan.probes.adapters.sglang import checks, kv, offline, results
+from tokensan.probes.adapters.sglang import checks, health, kv, offline, ranks, results, routes
 from tokensan.probes.adapters.sglang.kv import srt
-from tokensan.probes.adapters.sglang.requests import (
-    has_plain_prompt,
-    may_overflow,
-    misfit_of_embeds,
-)
+from tokensan.probes.adapters.sglang.requests import may_overflow, misfit_of_embeds, text_of
 from tokensan.probes.adapters.sglang.scheduler import Launch, Port
 from tokensan.probes.attaching.patching import announce, attach
 from tokensan.probes.pytorch.embeddings.layers import name_layers
+from tokensan.tracer.policies import Stake
+from tokensan.tracer.records import Action
+from tokensan.tracer.write.writer import say
 
 _check_results = contained("a step's results", results.check)
 _PROMPT = Site(Event.PROMPT, "Scheduler._add_request_to_queue")
@@ -52,11 +55,15 @@ class Guard:
         self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
         self.has_draft_model = self.drafts_a_tree and not algorithm.is_ngram()
         found = ADAPTER.coverage()
-        modes = _observed_modes(port, drafts_blocks, self.has_draft_model)
+        modes = _observed_modes(port, drafts_blocks)
+        self.only_observes = bool(modes)
+        self.verdicts: FIFOCache[int, list[Verdict]] = FIFOCache(port.steps.maxsize)
         is_copy = port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0
         is_first = not is_copy and port.parallel.pp_rank == 0
         self.proposes_policy = is_first and "policy switch" in found.attached
         notes = [f"with {mode}, prompts are guarded and steps only observed" for mode in modes]
+        if _verifies_in_graphs(port) and not modes:
+            say("SGLang's post-verify graphs are used only under the policy `trace`")
         self.session = ADAPTER.session(
             port,
             port.runner.device,
@@ -72,6 +79,11 @@ class Guard:
             is_copy=is_copy or port.parallel.pp_rank < port.parallel.pp_size - 1,
         )
 
+    @functools.cached_property
+    def groups(self) -> list[Any]:
+        """Return the ranks that must agree on verdicts. The scheduler has none yet at the start."""
+        return [] if self.only_observes else ranks.groups_of(self.scheduler)
+
     def admits(self, req: Any) -> bool:
         misfit = misfit_of_embeds(req, self.scheduler.model_config.hidden_size)
         if misfit and self.agreed_policy is not Policy.TRACE:
@@ -81,14 +93,19 @@ class Guard:
             self.extreme.add(req)
         self.port.reqs[req.rid] = self.port.arriving = req
         # A copy: the next pipeline stage is sent the same array, and must act on it alike.
-        ids = req.origin_input_ids[:] if has_plain_prompt(req) else []
+        text = text_of(req, self.scheduler.tokenizer)
+        ids = text[:]
         try:
             self.session.check_prompt(_PROMPT, req.rid, ids, self.vocab_size, self._next_stamp())
         finally:
             self.port.arriving = None
         # A refused turn stays as it is, so that a session cannot go on from its substitute.
-        if ids and ids != req.origin_input_ids and not req.finished():
-            req.origin_input_ids = req.origin_input_ids_unpadded = ids
+        if ids != text and not req.finished():
+            columns = zip(req.origin_input_ids, text, ids, strict=True)
+            repaired = array("q", [given if old == new else new for given, old, new in columns])
+            req.origin_input_ids = repaired
+            if req.multimodal_inputs is None:
+                req.origin_input_ids_unpadded = repaired
         return not req.finished()
 
     @contextlib.contextmanager
@@ -105,22 +122,48 @@ class Guard:
 
     @contextlib.contextmanager
     def delivering(self, call: Call) -> Iterator[None]:
-        step, port = self.port.steps[call["batch"].forward_iter], self.port
-        self._wait_for(call["result"])
+        batch, port = call["batch"], self.port
+        verdicts = self._agreed_verdicts(batch, call["result"])
+        step = port.steps[batch.forward_iter]
         outside, port.delivering, step.memo.result = port.delivering, step.memo, call["result"]
         try:
-            _check_results(step, self.scheduler, call["batch"], call["result"])
-            with self.session.delivery(step):
+            verdicts = [_prepare(self, verdict, batch) or verdict for verdict in verdicts]
+            with self.session.delivery(step, verdicts):
                 yield
         finally:
             port.delivering, step.memo.result = outside, None
 
+    def prepare(self, verdict: Verdict, batch: Any) -> Verdict:
+        """Do for a verdict what the ledger leaves to the engine, and return it for the ledger."""
+        port, request_id = self.port, verdict.request_id or ""
+        recomputed = port.isolate(verdict, batch) if verdict.needs_quarantine else []
+        is_spoilt = verdict.spoils_step and request_id not in port.delivering.retried
+        if is_spoilt and port.is_running(request_id):
+            port.evict(request_id)
+            if port.retry(request_id) is None:
+                return verdict._replace(action=Action.FAILED, stake=Stake.ONLY_TOKEN)
+            recomputed.append(request_id)
+        for each in recomputed:
+            self.session.note_recomputed(each, self.scheduler.forward_ct)
+        return verdict
+
     def withhold_from_grammars(self, call: Call) -> None:
         """A verify step has grammars read the tokens of the step before it, ahead of delivery."""
-        step = self.port.steps[call["batch"].forward_iter]
-        if step.memo is not self.port.delivering:
-            self._wait_for(call["result"])
-            step.memo.hidden |= self.session.withheld(step)
+        verdicts = self._agreed_verdicts(call["batch"], call["result"])
+        launch = self.port.steps[call["batch"].forward_iter].memo
+        if launch is not self.port.delivering:
+            unfit = (each for each in verdicts if each.action is Action.FAILED or each.spoils_step)
+            launch.hidden.update(each.request_id for each in unfit)
+
+    def own_verdicts(self, batch: Any, result: Any) -> list[Verdict]:
+        step = self.port.steps[batch.forward_iter]
+        self._wait_for(result)
+        if self.groups and not step.findings.is_clean():
+            # A drafter's findings are read a step late, but a step that one spoils cannot wait.
+            self.session.read(step)
+            step.findings.read(step, lambda site: site.event == checks.DRAFTS.event)
+        _check_results(step, self.scheduler, batch, result)
+        return self.session.collect(step)
 
     def hide_rows(self, call: Call) -> None:
         batch = call["batch"]
@@ -144,6 +187,13 @@ class Guard:
         for policy in [each for each in call["recv_reqs"] if isinstance(each, Policy)]:
             self.agreed_policy = policy
             call["recv_reqs"] = [each for each in call["recv_reqs"] if each is not policy]
+
+    def _agreed_verdicts(self, batch: Any, result: Any) -> list[Verdict]:
+        """Whatever goes wrong on this rank, it takes its part in the exchange, and only once."""
+        if batch.forward_iter not in self.verdicts:
+            own = _own_verdicts(self, batch, result) or []
+            self.verdicts[batch.forward_iter] = ranks.agree(own, self.groups)
+        return self.verdicts[batch.forward_iter]
 
     def _next_stamp(self) -> Stamp:
         return Stamp(self.scheduler.forward_ct + 1, self.agreed_policy.value)
@@ -192,7 +242,11 @@ class Guard:
             self.scheduler.device_module.current_stream().synchronize()
 
 
-def _observed_modes(port: Port, drafts_blocks: bool, has_draft_model: bool) -> list[str]:
+_own_verdicts = contained("a step's verdicts", Guard.own_verdicts)
+_prepare = contained("a faulty step's KV", Guard.prepare)
+
+
+def _observed_modes(port: Port, drafts_blocks: bool) -> list[str]:
     """Return the modes in use in which a repair could not be followed by its request's failure."""
     module = srt("managers.scheduler")
     modes = {
@@ -200,19 +254,19 @@ def _observed_modes(port: Port, drafts_blocks: bool, has_draft_model: bool) -> l
         "disaggregation": module.get_disagg().disaggregation_mode != "null",
         "a diffusion model": port.scheduler.server_args.dllm_algorithm is not None,
         "a drafter of the DFlash family": drafts_blocks,
-        "verification in a graph": has_draft_model
-        and module.envs.SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH.get(),
+        "verification in a graph": _verifies_in_graphs(port)
+        and "verification in a graph" not in ADAPTER.coverage().attached,
     }
     return [mode for mode, is_on in modes.items() if is_on]
 
 
+def _verifies_in_graphs(port: Port) -> bool:
+    return getattr(port.scheduler.draft_worker, "_post_verify_graphs", None) is not None
+
+
 def _unguarded(port: Port) -> Iterator[str]:
-    if port.scheduler.enable_hierarchical_cache:
-        yield "KV that has reached the hierarchical cache is neither evicted nor zeroed"
-    for runner in port.runners():
-        if not kv.layers_of(runner):
-            pool = type(runner.token_to_kv_pool).__name__
-            yield f"a NaN's KV is neither zeroed nor examined: the layout of {pool} is not known"
+    for pool in (name for runner in port.runners() for name in kv.unknown_pools(runner)):
+        yield f"a NaN's KV is not zeroed: the layout of {pool} is not known"
 
 
 _guard: Guard | None = None
@@ -232,9 +286,12 @@ def _hook(method: Callable[[Guard, Call], Any]) -> Callable[[Call], Any]:
 
 def _check_arrivals(add_to_queue: Callable[..., None]) -> Callable[..., None]:
     admits = contained(_PROMPT.function, Guard.admits, default=True)
+    rekey = contained("a request's cache key", lambda guard, req: guard.port.quarantine.rekey(req))
 
     def probed(self: Any, req: Any, is_retracted: bool = False, *args: Any, **kwargs: Any) -> None:
         if _guard is None or is_retracted or admits(_guard, req):
+            if _guard is not None:
+                rekey(_guard, req)
             add_to_queue(self, req, is_retracted, *args, **kwargs)
 
     return probed
@@ -258,7 +315,7 @@ _RESULTS, _PROCESSOR = f"{_PARTS}.batch_result_processor", "SchedulerBatchResult
 # fmt: off
 ADAPTER = Adapter("SGLang", [
     Probe("start", _SCHEDULER, "Scheduler.init_all_cuda_graphs", around=_start, essential=True,
-          needs=("get_parallel", "get_disagg", "get_schedule", "envs")),
+          needs=("get_parallel", "get_disagg", "get_schedule")),
     Probe("prompts", _SCHEDULER, "Scheduler._add_request_to_queue", ("req", "is_retracted"),
           wrap=_check_arrivals, essential=True, needs=("Scheduler._reject_bad_request",)),
     Probe("launch", _SCHEDULER, "Scheduler.run_batch", ("batch",),
@@ -272,7 +329,7 @@ ADAPTER = Adapter("SGLang", [
           before=_hook(Guard.withhold_from_grammars)),
     Probe("scrubbing and retries", _SCHEDULER, "Scheduler.get_next_batch_to_run",
           ("running_batch", "last_batch"), before=_hook(Guard.settle), essential=True,
-          needs=("RequestRetirer.retract",)),
+          needs=("RequestRetirer.retract", "Scheduler.still_in_batch")),
     Probe("policy switch", _SCHEDULER, "Scheduler.process_input_requests", ("recv_reqs",),
           before=_hook(Guard.take_policy)),
     Probe("policy broadcast", f"{_PARTS}.request_receiver",
@@ -281,5 +338,7 @@ ADAPTER = Adapter("SGLang", [
     *checks.PROBES,
     *results.PROBES,
     *offline.PROBES,
+    *routes.PROBES,
+    *health.PROBES,
 ], scheduler=lambda port: port)
 # fmt: on

@@ -1,9 +1,9 @@
 """Reads and zeroes SGLang's KV pools, and shows the examiner one request's part of them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,7 +25,10 @@ def srt(module: str) -> Any:
 
 def layers_of(runner: Any) -> list[tuple[Tensor, ...]]:
     """Return each layer's buffers, all indexed by slot first. An unknown pool has none."""
-    pool = runner.token_to_kv_pool
+    return _layers(runner.token_to_kv_pool)
+
+
+def _layers(pool: Any) -> list[tuple[Tensor, ...]]:
     names = () if getattr(pool, "use_hnd", False) else _BUFFERS.get(type(pool).__name__, ())
     return [*zip(*(getattr(pool, name) for name in names), strict=True)]
 
@@ -44,23 +47,95 @@ def slots_of(runner: Any, req: Any) -> Tensor:
     return slots.flatten().to(torch.int64, copy=True)
 
 
+def unused_slots(runner: Any, req: Any) -> Tensor:
+    """Return the slots of a request's pages that lie past its last token."""
+    size, slots = runner.token_to_kv_pool_allocator.page_size, slots_of(runner, req)
+    used = max(req.kv.kv_committed_len, req.extend_end or 0)
+    rest_of_page = slots[-1:, None] + 1 + torch.arange(-len(slots) % size, device=slots.device)
+    return torch.cat([slots[used : req.kv.kv_allocated_len], rest_of_page.flatten()])
+
+
+class _Part(NamedTuple):
+    """A pool with one row a slot, and the allocator of its pages."""
+
+    pool: Any
+    allocator: Any
+    translate: Callable[[Tensor], Tensor]  # a request's slots to this allocator's
+
+    def rows(self, slots: Tensor) -> Tensor:
+        """Under decode context parallelism, the ranks share out the slots of each row."""
+        rows: Tensor = self.translate(slots) // (self.allocator.page_size // self.pool.page_size)
+        return rows
+
+    def is_broken(self, rows: Tensor) -> Tensor:
+        is_broken = torch.zeros_like(rows, dtype=torch.bool)
+        for buffers in _layers(self.pool):
+            is_broken |= ~_entries(self.pool, buffers, rows).isfinite().flatten(1).all(1)
+        return is_broken & (rows > 0)  # a slot that a sliding window has freed
+
+    def zero(self, rows: Tensor) -> None:
+        for buffers in _layers(self.pool):
+            for buffer in buffers:
+                buffer[rows] = 0
+
+
+def _all_parts(runner: Any) -> Iterator[_Part]:
+    pool, allocator = runner.token_to_kv_pool, runner.token_to_kv_pool_allocator
+    kind, full = type(pool).__name__, getattr(allocator, "full_attn_allocator", allocator)
+    if kind == "SWAKVPool":
+        window = allocator.swa_attn_allocator
+        yield _Part(pool.swa_kv_pool, window, allocator.translate_loc_from_full_to_swa)
+    # SGLang itself zeroes a recurrent state when it gives the slot to a request.
+    attention = pool.full_kv_pool if kind in ("SWAKVPool", "HybridLinearKVPool") else pool
+    if attention.layer_num:
+        yield _Part(attention, full, lambda slots: slots)
+
+
+def _is_known(part: _Part) -> bool:
+    pool, allocator, _ = part
+    return bool(_layers(pool)) and (
+        pool.size // pool.page_size == allocator.size // allocator.page_size
+    )
+
+
+def _parts(runner: Any) -> Iterator[_Part]:
+    return filter(_is_known, _all_parts(runner))
+
+
+def unknown_pools(runner: Any) -> list[str]:
+    """Return the names of the pools that cannot be zeroed."""
+    return [type(part.pool).__name__ for part in _all_parts(runner) if not _is_known(part)]
+
+
 def broken_slots(runner: Any, slots: Tensor) -> Tensor:
     is_broken = torch.zeros_like(slots, dtype=torch.bool)
-    for buffers in layers_of(runner):
-        is_broken |= ~_read(runner, buffers, slots).isfinite().flatten(1).all(1)
+    for part in _parts(runner):
+        is_broken |= part.is_broken(part.rows(slots))
     return slots[is_broken]
 
 
-def zero_pages(runner: Any, pages: Tensor, page_size: int) -> None:
-    slots = (pages[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()
-    for buffers in layers_of(runner):
-        for buffer in buffers:
-            buffer[slots] = 0
+def zero_broken_slots(runner: Any, slots: Tensor) -> None:
+    for part in _parts(runner):
+        rows = part.rows(slots)
+        part.zero(rows[part.is_broken(rows)])
+
+
+def zero_free_pages(runner: Any) -> None:
+    """Zero by the allocators' own account: the radix cache and parked sessions hold KV too."""
+    for part in _parts(runner):
+        if (free := part.allocator.get_all_free_pages()) is not None:
+            pages = torch.cat([free, free.new_zeros(1)])  # padding writes to page 0
+            offsets = torch.arange(part.pool.page_size, device=pages.device)
+            part.zero((pages[:, None] * part.pool.page_size + offsets).flatten())
 
 
 def _read(runner: Any, buffers: tuple[Tensor, ...], slots: Tensor) -> Tensor:
-    entries = torch.cat([buffer[slots] for buffer in buffers], dim=-1)
-    entries = entries.view(runner.token_to_kv_pool.dtype)  # fp8 is stored as bytes
+    return _entries(runner.token_to_kv_pool, buffers, slots)
+
+
+def _entries(pool: Any, buffers: tuple[Tensor, ...], rows: Tensor) -> Tensor:
+    entries = torch.cat([buffer[rows] for buffer in buffers], dim=-1)
+    entries = entries.view(pool.dtype)  # fp8 is stored as bytes
     return entries if entries.itemsize > 1 else entries.float()
 
 

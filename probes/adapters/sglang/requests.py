@@ -1,9 +1,12 @@
 """Describes one of SGLang's requests to the guard, in the names that vLLM's requests have."""
 
+import functools
+from array import array
 from collections.abc import Sized
 from typing import Any
 
 from tokensan.probes import Request
+from tokensan.tracer.parameters import extreme_bias, extreme_parameters
 
 # Each name in a record, with SGLang's name and the value at which it is not worth recording.
 _PARAMETERS = {
@@ -19,11 +22,12 @@ _PARAMETERS = {
     "repetition_penalty": ("repetition_penalty", 1),
     "ignore_eos": ("ignore_eos", False),
 }
-_TAME = 1e6
 _CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag", "logit_bias")
+_MARKERS = """im_token_id im_start_id im_end_id slice_start_id slice_end_id video_token_id
+    audio_token_id audio_start_id audio_end_id"""
 
 
-def describe(req: Any, model: str, *, generates: bool) -> Request:
+def describe(req: Any, model: str, scheduler: Any) -> Request:
     def details() -> dict[str, Any]:
         params = req.sampling_params
         parameters = {
@@ -41,7 +45,7 @@ def describe(req: Any, model: str, *, generates: bool) -> Request:
         headers = getattr(req.time_stats.trace_ctx, "external_trace_header", None)
         return {
             "model": model,
-            "endpoint": "generate" if generates else "pooling",
+            "endpoint": "generate" if scheduler.is_generation else "pooling",
             "parameters": parameters,
             "constraints": list(constraints),
             "constraint_values": constraints,
@@ -49,17 +53,19 @@ def describe(req: Any, model: str, *, generates: bool) -> Request:
             "traceparent": headers.get("traceparent") if isinstance(headers, dict) else None,
         }
 
-    prompt = req.origin_input_ids
-    return Request(req.rid, prompt, len(prompt), not has_plain_prompt(req), details)
+    def without_markers() -> "array[int]":
+        return text_of(req, scheduler.tokenizer)
+
+    prompt, is_multimodal = req.origin_input_ids, not has_plain_prompt(req)
+    return Request(req.rid, prompt, len(prompt), is_multimodal, details, without_markers)
 
 
 def may_overflow(req: Any) -> bool:
     """Return whether a request's parameters are far enough out to make a NaN of sound logits."""
     params = req.sampling_params
-    scales = params.temperature, params.repetition_penalty
-    biases = (params.logit_bias or {}).values()
-    is_tame = all(1 / _TAME <= each <= _TAME for each in scales) and max(biases, default=0) <= _TAME
-    return not is_tame or req.custom_logit_processor is not None
+    scales = {name: getattr(params, name) for name in ("temperature", "repetition_penalty")}
+    is_extreme = extreme_parameters(scales | extreme_bias(params.logit_bias))
+    return bool(is_extreme) or req.custom_logit_processor is not None
 
 
 def misfit_of_embeds(req: Any, width: int) -> str | None:
@@ -73,3 +79,21 @@ def misfit_of_embeds(req: Any, width: int) -> str | None:
 def has_plain_prompt(req: Any) -> bool:
     """Return whether every id of the prompt is a token, and none a marker or a filler."""
     return req.multimodal_inputs is None and req.input_embeds is None
+
+
+def text_of(req: Any, tokenizer: Any) -> "array[int]":
+    """Return a copy of a prompt's ids, with 0 wherever one stands for an image, audio or video."""
+    ids, media = array("q", req.origin_input_ids), req.multimodal_inputs
+    if media is None:
+        return ids
+    # A marker may lie past the embedding, since SGLang clamps all ids of such a prompt.
+    markers = {getattr(media, name) for name in _MARKERS.split()}
+    markers.update(_added_tokens(tokenizer))
+    for item in media.mm_items:
+        markers.update([item.pad_value, *(item.pad_values or ())])
+    return array("q", [0 if each in markers else each for each in ids])
+
+
+@functools.cache
+def _added_tokens(tokenizer: Any) -> frozenset[int]:
+    return frozenset(getattr(tokenizer, "added_tokens_decoder", ()))

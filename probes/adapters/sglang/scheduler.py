@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import Any
 
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from tokensan.probes import Request, Scheduler, Step, Verdict, blamed_parameters
 from tokensan.probes.adapters.sglang import kv
+from tokensan.probes.adapters.sglang.health import is_a_health_check
 from tokensan.probes.adapters.sglang.kv import srt
+from tokensan.probes.adapters.sglang.quarantine import Quarantine
 from tokensan.probes.adapters.sglang.requests import describe
 from tokensan.probes.diagnosis.nan.examiner import Examiner
 
@@ -25,10 +27,14 @@ class Launch:
     vocab_size: int
     drafts_a_tree: bool  # as EAGLE and n-gram do. A chain is a tree too
     lengths: Tensor | None = None
+    prompt_ends: Tensor | None = None  # of a prefill whose hidden states are still to be checked
+    prompt_tokens: int = 0
     discarded: Tensor | None = None
     hidden: set[str | None] = field(default_factory=set)  # SGLang is to pass over their rows
+    retried: set[str] = field(default_factory=set)  # their rows are of a try that was given up
     result: Any = None
     may_overflow: bool = False  # a request's parameters can make a NaN of sound logits
+    model_peaks: Tensor | None = None  # then, each verified row's largest logit before them
     beam_logprobs: list[tuple[str, Tensor]] = field(default_factory=list)
 
 
@@ -44,16 +50,15 @@ class Port(Scheduler):
         self.arriving: Any = None  # the request whose prompt is being checked
         self.delivering = Launch({}, 0, False)
         self._examiner = Examiner(records=self.parallel.attn_tp_rank == 0)
-        self._scrubbed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.quarantine = Quarantine(scheduler, self._on_every_rank)
         self._sharers: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Work for `settle`, since the next step may be running on these slots.
-        self._to_retract: dict[Any, None] = {}
-        self._to_zero: dict[Any, Tensor] = {}
-        self._must_flush = False
+        self._to_retract: dict[Any, None] = {}  # in `settle`: the next step may be running on them
 
     def find(self, request_id: str) -> Request | None:
-        req = self._req(request_id)
-        return req and describe(req, self.model, generates=self.scheduler.is_generation)
+        if (req := self._req(request_id)) is None:
+            return None
+        request = describe(req, self.model, self.scheduler)
+        return replace(request, is_internal=is_a_health_check(req))
 
     def is_running(self, request_id: str) -> bool:
         req = self._req(request_id)
@@ -76,6 +81,8 @@ class Port(Scheduler):
         if request_id not in launch.reqs or request_id in launch.hidden:
             return 0
         req, rows = launch.reqs[request_id], getattr(launch.result, "output_ids", None)
+        if not req.output_ids or req.sampling_params.max_new_tokens == 0:
+            return int(req.finished())  # a score or an embedding, or a chunk of a prompt
         given = len(rows[[*launch.reqs].index(request_id)]) if rows else 1
         return given - (len(req.output_ids) - len(req.output_ids_through_stop))
 
@@ -88,10 +95,7 @@ class Port(Scheduler):
         return sum(map(_is_live, self.reqs.values()))
 
     def evict(self, request_id: str) -> None:
-        req = self._req(request_id)
-        req.skip_radix_cache_insert = True
-        # The chunks of a long prompt are published before its logits are seen.
-        self._must_flush |= not req.output_ids and req.kv.cache_protected_len > req.cached_tokens
+        self._req(request_id).skip_radix_cache_insert = True
 
     def all_ranks_agree(self, vote: bool) -> bool:
         return all(self._on_every_rank(vote))
@@ -114,78 +118,60 @@ class Port(Scheduler):
         is_broken = len(kv.broken_slots(self.runner, inherited)) > 0
         return any(self._on_every_rank(is_broken or req in self._sharers))
 
-    def scrub(self, request_id: str) -> None:
-        req = self._req(request_id)
-        slots = self._mark_for_zeroing(req)
-        if req in self._scrubbed:
-            return
-        self._scrubbed.add(req)
-        self._wait_for_device()
-        published = kv.broken_slots(self.runner, slots[: req.kv.cache_protected_len])
-        self._must_flush |= any(self._on_every_rank(len(published) > 0))
-        # The radix cache keeps a prefix for as long as any request holds it.
-        for _, other in sorted(self.reqs.items()) if self._must_flush else ():
-            if other is req or not _is_live(other):
-                continue
-            holds_it = bool(torch.isin(kv.slots_of(self.runner, other), published).any())
-            if any(self._on_every_rank(holds_it)):
-                self._sharers.add(other)
-                self._mark_for_zeroing(other)
-                self.retry(other.rid)
+    def isolate(self, verdict: Verdict, batch: Any) -> list[str]:
+        """Keep a step's wrong KV from other requests. Return those that are computed again for it.
+
+        The ledger asks only for running requests, but one that has ended leaves its KV behind.
+        """
+        req = self._req(verdict.request_id or "")
+        if req is None or req.rid in self.delivering.retried:
+            return []
+        if batch.forward_mode.is_extend() and req in batch.reqs:
+            start = batch.prefix_lens[batch.reqs.index(req)]
+        else:
+            start = len(req.origin_input_ids) + len(req.output_ids) - 1
+        sharers = self.quarantine.isolate(req, start, verdict.saw_nan, self._live())
+        self._sharers.update(sharers if verdict.saw_nan else ())
+        return [other.rid for other in sharers if self.retry(other.rid) is not None]
 
     def retry(self, request_id: str) -> int | None:
         req = self._req(request_id)
-        keeps_its_kv = req.session is not None and req.session.streaming  # even when retracted
-        is_plain = req.beam_group is None and req.input_embeds is None and not keeps_its_kv
-        if not (is_plain and req.resumable_by_reprefill) or req is self.scheduler.chunked_req:
+        if req.beam_group is not None or req.input_embeds is not None:
             return None
         for step in self.steps.values():
             step.memo.hidden.add(request_id)
+            step.memo.retried.add(request_id)
         self._to_retract[req] = None
         return int(self.scheduler.forward_ct)
 
     def settle(self, *batches: Any) -> None:
-        """Retract, evict and zero what was asked for, before the next batch is given slots."""
-        freed = [req for req in self._to_zero if req in self._to_retract or not req.kv.holds_kv]
-        if not (self._to_retract or freed or self._must_flush):
+        """Retract and zero what was asked for, before the next batch is given slots."""
+        if not (self._to_retract or self.quarantine.holds_nans):
             return
-        scheduler, cache = self.scheduler, self.scheduler.tree_cache
-        retracted, self._to_retract = [each for each in self._to_retract if each.kv.holds_kv], {}
-        slots = [self._to_zero.pop(req) for req in freed]
-        must_flush, self._must_flush = self._must_flush, False
-        self._wait_for_device()
-        for batch in filter(None, batches) if retracted else ():
-            batch.filter_batch(reqs_to_exclude=retracted)
-            batch.batch_is_full = False
+        scheduler = self.scheduler
+        scheduler.process_pending_chunked_abort()  # SGLang's next move, which frees slots too
+        retracted, self._to_retract = [*filter(scheduler.still_in_batch, self._to_retract)], {}
+        if retracted:
+            self._wait_for_device()
+            for batch in filter(None, batches):
+                batch.filter_batch(reqs_to_exclude=retracted)
+                batch.batch_is_full = False
         for req in retracted:
+            if req.session is not None and req.session.streaming:  # or it would keep its KV
+                scheduler.tree_cache.release_session(req.session.session_id)
+                req.detach_kv()
             scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
             scheduler._add_request_to_queue(req, is_retracted=True)
-        if must_flush:  # SGLang cannot evict one prefix
-            cache.evict(srt("mem_cache.base_prefix_cache").EvictParams(cache.evictable_size()))
-        if slots:
-            self._zero_if_free(torch.cat(slots))
+        self.quarantine.scrub(self.runners(), self._live())
 
     def runners(self) -> list[Any]:
         """Return the target's model runner and the drafter's."""
         drafters = getattr(self.scheduler.draft_worker, "_draft_model_runners", tuple)
         return [self.runner, *drafters()]
 
-    def _mark_for_zeroing(self, req: Any) -> Tensor:
-        slots = kv.slots_of(self.runner, req)
-        if req.kv.holds_kv:
-            self._to_zero[req] = slots
-        return slots
-
-    def _zero_if_free(self, slots: Tensor) -> None:
-        """Zero by the allocator's own account: the radix cache and parked sessions hold KV too."""
-        size = self.scheduler.page_size
-        free = self.scheduler.token_to_kv_pool_allocator.get_all_free_pages()
-        pages = (slots // size).unique()
-        pages = pages[:0] if free is None else pages[torch.isin(pages, free.to(pages))]
-        pages = torch.cat([pages, pages.new_zeros(1)])  # padding writes to page 0
-        for runner in self.runners():
-            kv.zero_pages(runner, pages, size)
-        self._wait_for_device()
+    def _live(self) -> Iterator[Any]:
+        """Yield the requests that have not ended, in the same order on every rank."""
+        yield from (req for _, req in sorted(self.reqs.items()) if _is_live(req))
 
     def _req(self, request_id: str) -> Any:
         """A client may use an id again while the last step of its earlier request is in flight."""

@@ -1,6 +1,10 @@
 """For tests only: lets the official SGLang wheel run its GPU code paths on CPU tensors."""
 
+import importlib
+
 from sglang_rig import absent_packages
+
+_PARTS = "loopback idling speculation caches data_parallel whole_pages faults images waves without"
 
 absent_packages.install()  # SGLang asks for its platform before it runs plugins.
 
@@ -10,7 +14,5 @@ def platform_class():
 
 
 def install():
-    from sglang_rig import faults, idling, loopback, speculation, whole_pages
-
-    for part in (loopback, idling, speculation, whole_pages, faults):
-        part.install()
+    for part in _PARTS.split():
+        importlib.import_module(f"sglang_rig.{part}").install()

@@ -9,11 +9,16 @@ second try, `,once`. The position counts output tokens from 0. The kinds:
     input     it enters the model's inputs after they have been checked
     draft     the first draft holds it
     layer     the output of the MLP of this layer becomes NaN, for the token behind that position
+    beam      the same in the batch's last row, which is one of a beam search's further beams
+
+For `input` and `layer` a negative position lies in the prompt. `@rank,1` spares other ranks.
 """
 
 import contextlib
 import functools
 from typing import NamedTuple
+
+import torch
 
 _spent = set()
 
@@ -31,6 +36,8 @@ class Fault(NamedTuple):
 
 def faults(kind, reqs):
     for row, req in enumerate(reqs):
+        if "@rank," in req.rid and f"@rank,{torch.distributed.get_rank()}" not in req.rid:
+            continue
         for name, *fields in (each.split(",") for each in req.rid.split("@")[1:]):
             if name == kind and req.rid not in _spent:
                 yield row, Fault(req.rid, fields[0], int(fields[1]), "once" in fields)
@@ -62,7 +69,7 @@ def install():
     from sglang.srt.sampling.verify_rows import VerifyRows
     from sglang.srt.speculative import eagle_utils
 
-    running = {}
+    running = {"reqs": [], "lengths": [], "width": 1}
 
     @around(Scheduler, "_on_step_launch")
     def remember_batch(launch, scheduler, batch):
@@ -71,7 +78,7 @@ def install():
 
     @around(ModelRunner, "_forward_raw")
     def break_model(forward, runner, batch, *args, **kwargs):
-        if runner.is_draft_worker or not running:
+        if runner.is_draft_worker or not running["reqs"]:
             return forward(runner, batch, *args, **kwargs)
         reqs, width, lengths = running["reqs"], 1, batch.seq_lens
         if batch.forward_mode.is_target_verify():
@@ -89,16 +96,26 @@ def install():
                     fault.spend()
                     yield row * width + int(node), fault.value
 
-        for row, value in logits_rows("input"):
-            batch.input_ids[row] = int(value)
+        def tokens(kind):
+            if width > 1 or not batch.forward_mode.is_extend():
+                yield from logits_rows(kind)
+                return
+            ends = batch.extend_seq_lens.cumsum(0)
+            for row, fault in list(faults(kind, reqs)):
+                later = int(lengths[row]) - len(reqs[row].origin_input_ids) - fault.position
+                if later == 0 or (fault.position < 0 < later < batch.extend_seq_lens[row]):
+                    fault.spend()
+                    yield int(ends[row]) - 1 - later, fault.value
+
+        for token, value in tokens("input"):
+            batch.input_ids[token] = int(value)
         with contextlib.ExitStack() as hooks:
-            for row, layer in logits_rows("layer"):
-                is_prefill = width == 1 and batch.forward_mode.is_extend()
-                token = int(batch.extend_seq_lens[: row + 1].sum()) - 1 if is_prefill else row
-                mlp = runner.model.model.layers[int(layer)].mlp
-                hooks.enter_context(mlp.register_forward_hook(functools.partial(_spoil, token)))
+            last_beams = [(-1, layer) for _, layer in logits_rows("beam")]
+            for token, layer in [*tokens("layer"), *last_beams]:
+                if mlp := getattr(runner.model.model.layers[int(layer)], "mlp", None):
+                    hooks.enter_context(mlp.register_forward_hook(functools.partial(_spoil, token)))
             output = forward(runner, batch, *args, **kwargs)
-        for row, value in logits_rows("logits"):
+        for row, value in logits_rows("logits") if runner.pp_group.is_last_rank else ():
             output.logits_output.next_token_logits[row] = float(value)
         return output
 

@@ -2,6 +2,7 @@
 
 
 def install():
+    from sglang.srt.disaggregation import decode
     from sglang.srt.utils import network
 
     addresses = network._get_addrinfos_for_bind
@@ -11,3 +12,6 @@ def install():
 
     network._get_addrinfos_for_bind = on_loopback
     network._is_port_free_on_both_families = network.is_port_available
+    # With the transfer backend `fake`, there is no prefill server and so no address.
+    address = decode._bootstrap_addr
+    decode._bootstrap_addr = lambda req: address(req) if req.bootstrap_host else ""

@@ -18,7 +18,9 @@ def install():
         if os.environ.get("CPU_RIG_WHOLE_PAGES") == "1":
             pool = self.token_to_kv_pool
             pages = pool.get_value_buffer(layer.layer_id).unflatten(0, (-1, pool.page_size))
-            last_pages = pages[batch.out_cache_loc // pool.page_size].to(output.dtype)
+            has_window = self.use_sliding_window_kv_pool and (layer.sliding_window_size or 0) > 0
+            slots = self.swa_out_cache_loc if has_window else batch.out_cache_loc
+            last_pages = pages[slots // pool.page_size].to(output.dtype)
             output = output + torch.sum(last_pages.flatten(1) * 0, 1, keepdim=True)
         return output
 
