@@ -204,7 +204,8 @@ class Server:
 
     def _wait_until(self, is_done):
         while not is_done():
-            if self.has_crashed():  # SGLang would take five seconds over it.
+            # By then its traceback is whole, and SGLang would take five more seconds to end.
+            if self.has_crashed() and "SIGQUIT received" in self.log.read_text():
                 self.close()
             time.sleep(0.005)
 

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.real_sglang.servers import V, bystander, eagle_head, request
+from tests.real_vllm import checkpoints
 from tests.support.wrapped import wait_until
 
 BAD = f"sampled,{V},3"
@@ -131,13 +132,15 @@ def test_a_request_id_may_be_used_again_at_once(start):
 
 @pytest.mark.parametrize("breaker", [{}, {"TOKENSAN_BREAKER": "3"}], ids=["off", "on"])
 def test_the_breaker_stops_a_server_that_gives_everyone_nan(start, breaker):
-    server = start("drop", variables=breaker)
+    model = checkpoints.deep_with_nan("model.layers.1.mlp.down_proj.weight")
+    server = start("drop", variables=breaker, model_path=model)
     for number in range(3):
-        assert server.is_alive()
-        server.run(request("logits,nan,0", prompt=[300 + number]))
+        # The flush meets our own trial of the server's health, as that is about to be retracted.
+        assert server.is_idle_with_no_leak()
+        server.run(request(prompt=[300 + number]))
     assert server.is_idle_with_no_leak() == (not breaker)
     stops = [each["reason"] for each in server.trace.records("engine_stopped")]
-    assert stops == ["breaker"] * len(breaker)
+    assert stops == ["breaker"] * len(breaker) and server.has_crashed() == bool(breaker)
 
 
 @pytest.mark.wide

@@ -77,10 +77,12 @@ def test_stock_routes_take_a_nan_for_a_success(start):
 def test_health_follows_the_weights_and_not_the_prompts(start):
     server = start("drop", model_path=with_a_nan_token(), admin_api_key="test")
 
+    def administer(path, **body):
+        with server._open(path, body, Authorization="Bearer test") as reply:
+            return reply.status == 200
+
     def load(path):
-        body = {"model_path": path, "flush_cache": False}
-        with server._open("/update_weights_from_disk", body, Authorization="Bearer test") as reply:
-            assert reply.status == 200
+        assert administer("/update_weights_from_disk", model_path=path, flush_cache=False)
 
     # The last one poses as a request of ours, which would leave no incident.
     storm = [request(prompt=[400 + number, NAN_TOKEN]) for number in range(4)]
@@ -88,6 +90,9 @@ def test_health_follows_the_weights_and_not_the_prompts(start):
     assert [each.status for each in server.run(*storm)] == [500] * len(storm)
     assert health(server) == 200 and server.trace.records("server_health") == []
 
+    # No trial is sent while memory is released, and they must go on afterwards.
+    wait_until(lambda: administer("/release_memory_occupation", tags=["kv_cache"]))
+    assert administer("/resume_memory_occupation", tags=["kv_cache"])
     load(broken_model())
     wait_until(lambda: health(server) == 503)  # with no client: SGLang's own check fails
     assert health(server, "/health_generate") == 503

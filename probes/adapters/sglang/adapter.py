@@ -174,6 +174,13 @@ class Guard:
     def settle(self, call: Call) -> None:
         self.port.settle(call["running_batch"], call["last_batch"])
 
+    def settle_early(self, call: Call) -> None:
+        """A request that is to be retracted may be in no batch, so SGLang takes itself for idle.
+
+        It would then let a client flush the cache, and free the request's slots a second time.
+        """
+        self.port.settle(self.scheduler.running_batch, self.scheduler.last_batch)
+
     def propose_policy(self, call: Call) -> None:
         """Send a switch with the requests, so that every rank takes it in the same step."""
         if self.proposes_policy and (policy := current_policy()) is not self.sent_policy:
@@ -330,6 +337,10 @@ ADAPTER = Adapter("SGLang", [
     Probe("scrubbing and retries", _SCHEDULER, "Scheduler.get_next_batch_to_run",
           ("running_batch", "last_batch"), before=_hook(Guard.settle), essential=True,
           needs=("RequestRetirer.retract", "Scheduler.still_in_batch")),
+    Probe("retries before a flush", _SCHEDULER, "Scheduler.ingest_requests",
+          before=_hook(Guard.settle_early), essential=True),
+    Probe("retries in a pause", _SCHEDULER, "Scheduler.pause_generation",
+          after=_hook(Guard.settle_early)),
     Probe("policy switch", _SCHEDULER, "Scheduler.process_input_requests", ("recv_reqs",),
           before=_hook(Guard.take_policy)),
     Probe("policy broadcast", f"{_PARTS}.request_receiver",

@@ -15,7 +15,7 @@ _PROMPTS = {text: [*text.encode()] for text in health.PROMPTS}  # a server may h
 
 
 def is_a_health_check(req: Any) -> bool:
-    """Return whether a request is ours or SGLang's. A client can copy an id, but not its use."""
+    """Return whether a request is ours or SGLang's. With our id, only our prompts count."""
     if req.rid.startswith(health.ID_PREFIX):
         return list(req.origin_input_ids) in _PROMPTS.values()
     return bool(srt("managers.utils").is_health_check_generate_req(req))
@@ -24,7 +24,7 @@ def is_a_health_check(req: Any) -> bool:
 class Health(health.Health):
     def __init__(self, manager: Any) -> None:
         super().__init__()
-        self.has_released_memory = False
+        self.released: set[str] = set()  # the kinds of memory that the server has given up
         self._manager = weakref.proxy(manager)
 
     async def _is_failed(self, text: str, request_id: str, replica: int | None) -> bool:
@@ -53,7 +53,7 @@ class Health(health.Health):
         return range(count) if count > 1 else [None]
 
     async def _is_paused(self) -> bool:
-        return self.has_released_memory or self._manager.is_pause or self._manager.gracefully_exit
+        return bool(self.released or self._manager.is_pause or self._manager.gracefully_exit)
 
 
 def _start(call: Call) -> None:
@@ -95,15 +95,26 @@ def _note_outputs(check: Health, call: Call) -> None:
         check.note_success()
 
 
-@_with_health
-def _note_release(check: Health, call: Call) -> None:
-    check.has_released_memory = True
+def _kinds_of_memory(request: Any) -> set[str]:
+    return set(request.tags or srt("constants").GPU_MEMORY_ALL_TYPES)
+
+
+def _note_release(release: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    async def probed(self: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        released = getattr(getattr(self, _ATTRIBUTE, None), "released", set())
+        released |= (new := _kinds_of_memory(obj) - released)
+        try:
+            return await release(self, obj, *args, **kwargs)
+        except RuntimeError:  # a server that is not idle refuses
+            released -= new
+            raise
+
+    return probed
 
 
 @_with_health
 def _note_resumption(check: Health, call: Call) -> None:
-    tags = call["obj"].tags
-    check.has_released_memory &= bool(tags) and "kv_cache" not in tags
+    check.released -= _kinds_of_memory(call["obj"])
 
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
@@ -112,13 +123,13 @@ _MANAGER = "sglang.srt.managers.tokenizer_manager"
 PROBES = [
     Probe("health", "sglang.srt.entrypoints.http_server", "set_global_state", ("global_state",),
           after=_start, needs=("app", "health_generate"), optional=True),
-    *(Probe(f"health: {name}", _MANAGER, f"TokenizerManager.{method}", (argument,),
-            before=hook, optional=True)
-      for name, method, argument, hook in (
-          ("failures", "_handle_abort_req", "recv_obj", _note_abort),
-          ("outputs", "_handle_batch_output", "recv_obj", _note_outputs),
-          ("released memory", "release_memory_occupation", "obj", _note_release),
-          ("resumed memory", "resume_memory_occupation", "obj", _note_resumption),
-      )),
+    Probe("health: failures", _MANAGER, "TokenizerManager._handle_abort_req", ("recv_obj",),
+          before=_note_abort, optional=True),
+    Probe("health: outputs", _MANAGER, "TokenizerManager._handle_batch_output", ("recv_obj",),
+          before=_note_outputs, optional=True),
+    Probe("health: released memory", _MANAGER, "TokenizerManager.release_memory_occupation",
+          ("obj",), wrap=_note_release, optional=True),
+    Probe("health: resumed memory", _MANAGER, "TokenizerManager.resume_memory_occupation",
+          ("obj",), before=_note_resumption, optional=True),
 ]
 # fmt: on
