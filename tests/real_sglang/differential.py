@@ -85,12 +85,20 @@ class Differential:
             broken += promises.harm(name, served, _TOLERANCE)
             if not server.is_alive():
                 return [*broken, Broken(1, name, server.log.read_text()[-2500:])]
+        if "host" in self._has:
+            broken += promises.harm("from the host", self._load_from_the_host(server), _TOLERANCE)
         if not server.is_idle_with_no_leak():
             broken.append(Broken(1, "", server.log.read_text()[-2500:]))
         return broken
 
     def untruths(self, server):
         return list(promises.untruths(self.waves, server.trace.incidents()))
+
+    def _load_from_the_host(self, server):
+        """Asks for a prompt again, once others have pushed it out of the device's pool."""
+        first, prompt = next(_numbers), [*range(300, 300 + PROMPT_LENGTH)]
+        for salt in [first, *itertools.islice(_numbers, 6), first]:
+            yield from self._serve(server, [self._asked("clean", "plain", prompt, salt)])
 
     def _wave(self, server, fault, feature):
         salt, prompt = next(_numbers), [*range(300, 300 + PROMPT_LENGTH)]
