@@ -106,7 +106,9 @@ class Differential:
             prompt[0] = 400 + len(self.waves)
         faulty = self._asked("faulty", feature, prompt, salt, fault=fault.planted, **fault.fields)
         others = [each for each in self._features if each != "beams" or feature != "beams"]
-        neighbour = self._asked("neighbour", self._dice.choice(others), prompt[:5], salt)
+        other = self._dice.choice(others)
+        other = fault.beside if fault.beside in others else other
+        neighbour = self._asked("neighbour", other, prompt[:5], salt)
         if "session" in neighbour:  # it is parked with the faulty request's first tokens
             neighbour["prompt"] = [*prompt[:_FIRST_TURN], 7, 8, 9]
         sessions = [each for each in (faulty, neighbour) if "session" in each]

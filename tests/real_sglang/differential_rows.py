@@ -42,6 +42,7 @@ class Fault:
     fields: dict = field(default_factory=dict)  # of its request
     needs: frozenset = frozenset({"tokens"})  # of a deployment
     meets: tuple[str, ...] = ()  # features that it has once gone wrong with, and meets in every run
+    beside: str | None = None  # the feature of a neighbour that it has once harmed
     in_prompt: bool = False  # so a request that samples nothing can have it too
 
 
@@ -88,6 +89,7 @@ FAULTS = {
         # Its second try may take the prefix from a neighbour, in whose steps nothing is planted.
         Expected(("request_failed", "recovered"), ("nan_logits",)),
         f"layer,0,{_at(PROMPT_LENGTH - 1)}",
+        beside="session",
     ),
     "NaN in a step that no other prompt is in": _of_a_prompt(
         _HEALS, "layer,0,0,once", {"scores"}, fields={"is_alone": True}, meets=("scoring",)

@@ -101,7 +101,7 @@ def _kinds_of_memory(request: Any) -> set[str]:
 
 def _note_release(release: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     async def probed(self: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        released = getattr(getattr(self, _ATTRIBUTE, None), "released", set())
+        released: set[str] = getattr(getattr(self, _ATTRIBUTE, None), "released", set())
         released |= (new := _kinds_of_memory(obj) - released)
         try:
             return await release(self, obj, *args, **kwargs)
