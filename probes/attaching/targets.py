@@ -5,12 +5,15 @@ Every wrapped process reads this as it starts, so it imports nothing.
 
 _VLLM = "tokensan.probes.adapters.vllm"
 _SGLANG = "tokensan.probes.adapters.sglang.adapter"
+_HF = "tokensan.probes.adapters.transformers"
 
 TARGETS = {
     "torch": "tokensan.probes.pytorch.adapter:ADAPTER",
     "torch._inductor.codecache": "tokensan.probes.pytorch.embeddings.compile_cache:keep_cache_tag",
     "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:ADAPTER",
-    "transformers.generation.utils": "tokensan.probes.adapters.transformers:ADAPTER",
+    "transformers.generation.utils": f"{_HF}.generate:ADAPTER",
+    "transformers.generation.continuous_batching.continuous_api": f"{_HF}.batching.adapter:attach",
+    "transformers.cli.serving.utils": f"{_HF}.batching.server:ADAPTER",
     "sglang.srt.layers.vocab_parallel_embedding": f"{_SGLANG}:attach_to_layers",
     "sglang.srt.managers.scheduler": f"{_SGLANG}:attach_to_scheduler",
     "vllm.envs": f"{_VLLM}.layers.compile_cache:attach_to",

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tokensan.probes import Policy, current_policy, find_nan_origin
 from tokensan.probes.diagnosis.nan.trail import layer_of
+from tokensan.probes.pytorch.context.reading import submodules
 
 _LIBRARIES = (
     *("abc", "builtins", "typing"),
@@ -29,7 +30,7 @@ def nan_origin(loop: FrameType, ids: Tensor, row: int) -> dict[str, Any] | None:
     model = loop.f_locals["self"]
     if current_policy() is Policy.ASSERT:  # the program stops here, and wants to know why
         return _run_again(model, loop, ids, row)
-    modules = _modules_of(model)
+    modules = dict(submodules(model))
     is_watched = any(vars(nn.modules.module)[f"_global{each}"] for each in _HOOKS)
     is_altered = any(map(_is_altered, modules.values()))
     needs_a_hook = is_altered and int(ids[row].min()) < 0  # to swap a marker out
@@ -68,14 +69,6 @@ def _arguments_of_generate(loop: FrameType, model: Any) -> dict[str, Tensor]:
     given = {model.main_input_name: variables.get("inputs"), **variables.get("kwargs", {})}
     accepted = inspect.signature(model.forward).parameters
     return {name: each for name, each in given.items() if name in accepted and type(each) is Tensor}
-
-
-def _modules_of(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    found = {path: module}
-    for name, child in vars(module)["_modules"].items():
-        if child is not None:
-            found |= _modules_of(child, f"{path}.{name}".lstrip("."))
-    return found
 
 
 def _is_a_librarys(module: nn.Module) -> bool:

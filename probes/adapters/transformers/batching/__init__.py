@@ -1,0 +1,1 @@
+"""Guards the continuous batching of `generate_batch` and `transformers serve`."""
