@@ -57,6 +57,7 @@ def test_a_notebook_shows_the_report_under_the_cell(tmp_path):
     shell += f"for cell in {cells!r}: Shell.instance().run_cell(cell, store_history=True)"
     done = wrapped.finish(wrapped.python(shell), tmp_path, IPYTHONDIR=tmp_path)
     assert "row 1, column 0 of the argument index" in done.stdout
+    assert '"event"' not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_labels_that_count_from_one():
     ended = run(lambda: model(input_ids=tensor([[2, 1], [1, 2]]), labels=tensor([1, 2])))
     found = [ended.incident[name] for name in ("value", "index", "argument", "row")]
     assert found == [2, "label", "labels", 1]
-    assert "num_labels is 2" in ended.report and "raise num_labels to 3" in ended.report
+    assert "num_labels is 2" in ended.report and "Raise num_labels to 3" in ended.report
 
 
 @pytest.mark.parametrize(("box", "value"), [([5, -9, 30, 30], -9), ([50, 5, 20, 9], -30)])

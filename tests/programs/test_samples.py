@@ -50,12 +50,12 @@ def packed(samples):
     ("collate", "sample"),
     [
         (lambda samples: default_collate(samples), BAD),
-        (lambda samples: default_collate(samples[::-1]), [12, 13, 14, 15]),
-        (packed, [12, 13, 14, 15]),
+        (lambda samples: default_collate(samples[::-1]), BAD),
+        (packed, BAD),
     ],
     ids=["in order", "reordered", "packed"],
 )
-def test_where_rows_are_not_the_samples_the_batch_is_given(collate, sample):
+def test_where_rows_are_not_the_samples_the_ids_tell_which_it_is(collate, sample):
     assert sample_of(DataLoader(dataset(), 4, collate_fn=collate)).incident["sample"] == sample
 
 

@@ -17,7 +17,7 @@ from transformers import LlamaForCausalLM
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 
 PLAN_FILE = "PLANTED_PLAN_FILE"
-# `together` requests are held back until all have come. `fault` strikes at `position`, `times` times.
+# `together` requests are held until all have come. `fault` strikes at `position`, `times` times.
 plan = {}
 
 

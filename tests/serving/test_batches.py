@@ -1,4 +1,4 @@
-"""The four promises on the engine behind `generate_batch`, with logprobs and more of its features."""
+"""The four promises on the engine behind `generate_batch`, with logprobs and more features."""
 
 import contextlib
 import math
@@ -47,7 +47,7 @@ WIDE = {
 
 @pytest.fixture(autouse=True)
 def _planted_and_quick():
-    """Async batching asks for a GPU's streams, whose work a CPU has done by the time they return."""
+    """Async batching asks for a GPU's streams. On a CPU there is nothing to wait for."""
     waits = dict.fromkeys(("synchronize", "record_event", "wait_event"), lambda *_: None)
     done = type("Done", (), waits)
     with (

@@ -16,9 +16,10 @@ _FIELDS_BY_TYPE = {
         previous probe error site site_severity reason supplied_as wording message
         index argument computed_by added_token generated_by logits_processor""",
     int: "v step position value bound pid rank rows vocab_size replacement prompt_length count "
-    "exit_status id_reuse row column incidents first_layer bad_count calls suspects",
+    "exit_status id_reuse row column incidents first_layer bad_count calls suspects "
+    "length limit label_count bad_labels",
     list: "stack constraints attached unguarded prompt_token_ids request_ids at other_vocabularies "
-    "earlier_processors bad_range untested",
+    "earlier_processors bad_range untested packed",
     dict: "parameters constraint_values versions missing nan_origin causes",
 }
 FIELD_TYPES = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in names.split()}

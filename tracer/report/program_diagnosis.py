@@ -9,13 +9,38 @@ _NO_VOCABULARY_IS_THIS_LARGE = 2**24
 
 
 def diagnose_index(facts: Facts) -> Diagnosis:
+    """Diagnose an index that is out of range, or a sequence that is too long."""
+    return _with_whereabouts(facts, _index(facts))
+
+
+def diagnose_row(facts: Facts) -> Diagnosis:
+    """Diagnose a broken row of logits or probabilities, for which no origin was recorded."""
+    return _with_whereabouts(facts, _row(facts))
+
+
+def _with_whereabouts(facts: Facts, diagnosis: Diagnosis) -> Diagnosis:
+    sentence = diagnosis.sentence
+    if len(packed := facts.first.get("packed") or ()) == 3:
+        sequence, sequences, token = map(printable, packed)
+        sentence += (
+            f"; its row packs {sequences} sequences, and it is token {token} of sequence "
+            f"{sequence}, counting from 0"
+        )
+    if facts.text("rank"):
+        sentence += f"; on rank {facts.text('rank')}"
+    return diagnosis._replace(sentence=sentence)
+
+
+def _index(facts: Facts) -> Diagnosis:
     value, kind = facts.value or 0, facts.first.get("index") or "token"
+    if facts.first.get("length"):
+        return _too_long(facts)
     if facts.first["event"] == Event.DECODE:
         return _decode(facts, value)
     if facts.first.get("logits_processor"):
         return _in_a_processor(facts, value)
-    if value >= 0 and (known := _known_token(facts, value)):
-        return known
+    if value >= 0 and (known := _own_table(facts, value) or _known_token(facts, value)):
+        return known._replace(sentence=known.sentence + _count_of_labels(facts))
     if kind == "label":
         return _label(facts, value)
     if kind == "token":
@@ -28,6 +53,34 @@ def _origin(facts: Facts, noun: str) -> str:
         return f"the {noun} was already bad when it reached this call"
     name = facts.text("supplied_as")
     return f"the caller supplied this {noun}" + (f" as {name}" if name not in ("", "input") else "")
+
+
+def _too_long(facts: Facts) -> Diagnosis:
+    limit = facts.text("limit")
+    return Diagnosis(
+        f"the sequence has {facts.text('length')} tokens, and the model has {limit} positions",
+        [
+            f"truncate the input: tokenizer(..., truncation=True, max_length={limit})"
+            if facts.first.get("argument")
+            else f"keep the input and the new tokens within {limit}: lower max_new_tokens"
+        ],
+    )
+
+
+def _own_table(facts: Facts, value: int) -> Diagnosis | None:
+    """Diagnose an id that a tokenizer has, and that a table of the program's own has no row for."""
+    size = facts.first.get("tokenizer_size")
+    if not facts.first.get("own_table") or not isinstance(size, int) or value >= size:
+        return None
+    sizes = f"{size} ids, and {facts.module or 'the table'} has {facts.text('bound')} rows"
+    step = f"give the table {size} rows: len(tokenizer) counts added tokens, unlike vocab_size"
+    if facts.first.get("added_token"):
+        added = f"id {value} is the added token {facts.text('added_token')}"
+        return Diagnosis(f"{added}; the tokenizer has {sizes}", [step])
+    return Diagnosis(
+        f"{_origin(facts, 'id')}; a tokenizer in this process has {sizes}",
+        [f"if the ids come from that tokenizer and the table is meant for it, {step}"],
+    )
 
 
 def _known_token(facts: Facts, value: int) -> Diagnosis | None:
@@ -83,16 +136,44 @@ def _token(facts: Facts, value: int) -> Diagnosis:
 def _label(facts: Facts, value: int) -> Diagnosis:
     size = "num_labels" if facts.first.get("num_labels") else "the number of classes"
     sentence = f"{_origin(facts, 'label')}; {size} is {facts.text('bound')}"
+    count, bad = facts.first.get("label_count") or 0, facts.first.get("bad_labels") or 0
+    # Labels that count from 1 never are 0, and their last class is then about as common as any.
+    may_start_at_1 = (
+        value == facts.bound
+        and not facts.first.get("has_label_0")
+        and facts.first.get("bad_labels_equal") is not False
+        and 4 * bad * value >= count
+    )
     ignored = facts.first.get("ignore_index")
     if value < 0 and ignored is None:
         step = f"replace {value} before this call, which ignores no label, and mask its result"
-    elif value < 0:
+    elif value in (-1, _IGNORE_INDEX) or (value < 0 and bad != 1):
         step = f"only {printable(ignored)} is ignored: pad with it, or pass ignore_index={value}"
-    elif value == facts.bound:
-        step = f"count the labels from 0 if they start at 1, or raise {size} to {value + 1}"
+    elif may_start_at_1:
+        step = (
+            f"count the labels from 0 if they start at 1. Raise {size} to {value + 1} only if the "
+            "dataset has that many classes: otherwise that hides a corrupt row"
+        )
+    elif bad == 1:
+        step = (
+            "look at that sample: a single bad label may be a corrupt row, which more classes "
+            f"would hide. Count the dataset's labels before you change {size}"
+        )
+    elif facts.first.get("bad_labels_equal") and ignored is not None:
+        step = (
+            f"they are all {value}: pass ignore_index={value} if that marks no label, and "
+            f"otherwise check that {size} counts this class"
+        )
     else:
         step = f"map the labels to 0, 1, 2..., and check that {size} counts them all"
-    return Diagnosis(sentence, [step])
+    return Diagnosis(sentence + _count_of_labels(facts), [step])
+
+
+def _count_of_labels(facts: Facts) -> str:
+    if not (bad := facts.first.get("bad_labels")):
+        return ""
+    verb = "is" if bad == 1 else "are"
+    return f"; {facts.text('bad_labels')} of {facts.text('label_count')} labels {verb} out of range"
 
 
 def _decode(facts: Facts, value: int) -> Diagnosis:
@@ -139,8 +220,7 @@ def _other(facts: Facts) -> Diagnosis:
     return Diagnosis(sentence, [step])
 
 
-def diagnose_row(facts: Facts) -> Diagnosis:
-    """Diagnose a broken row of logits or probabilities, for which no origin was recorded."""
+def _row(facts: Facts) -> Diagnosis:
     processor, is_masked = (
         facts.text("logits_processor"),
         facts.incident.cause == Cause.ALL_MASKED_LOGITS,

@@ -20,6 +20,7 @@ from tokensan.tracer.write import (
     announcement,
     fallback,
     log_mark,
+    notebook,
     processors,
     supervisor_link,
     trace_file,
@@ -66,7 +67,10 @@ class _Writer:
         line = processors.json_line(stored)
         with self._lock:
             self._store(record, line.encode())
-        if admission.echo:
+        if admission.echo and notebook.is_interactive():
+            if words := notebook.in_words(record):
+                say(f"{words}; trace in {self.config.trace_dir}")
+        elif admission.echo:
             mark = log_mark.current()
             to_stderr(processors.json_line(stored | {log_mark.FIELD: mark}) if mark else line)
         return record

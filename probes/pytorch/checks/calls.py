@@ -16,11 +16,14 @@ import torch
 
 from tokensan.probes.diagnosis.reporter import Reporter
 from tokensan.probes.guard.errors import InvalidTokenError, RuntimeInvalidTokenError
+from tokensan.probes.guard.verdict import Label, Verdict
 from tokensan.probes.guard.workers.findings import Findings
 from tokensan.probes.guard.workers.judge import Judge
+from tokensan.probes.guard.workers.sighting import Sighting
 from tokensan.probes.guard.workers.step import Step
 from tokensan.probes.guard.workers.step_state import StepState
 from tokensan.probes.pytorch.checks.faults import Fault, shows_reports
+from tokensan.probes.pytorch.context.ranks import note_rank
 from tokensan.probes.pytorch.context.reading import text_of
 from tokensan.probes.pytorch.context.stack import current_stack, outside_pytorch
 from tokensan.tracer.policies import Policy
@@ -56,6 +59,10 @@ class _PassedOn(NamedTuple):
 
 
 class _CallReporter(Reporter):
+    def explain(self, verdict: Verdict, seen: Sighting) -> Label:
+        note_rank()
+        return super().explain(verdict, seen)
+
     def policy_of(self, step: StepState) -> str:
         """Return the policy in force, whichever the step acts by."""
         return current_policy()

@@ -34,6 +34,10 @@ class Fault(NamedTuple):
     def sentence(self) -> str:
         noun, table = _NOUNS.get(self.record.get("index"), "token id"), self.record.get("module")
         where = f", in the table {table}" if table else ""
+        if (length := self.record.get("length")) is not None:
+            where += f": the sequence has {length} tokens, and the limit is {self.record['limit']}"
+        if (rank := self.record.get("rank")) is not None:
+            where += f", on rank {rank}"
         return self.verdict.describe().replace("token id", noun, 1) + where
 
     def report(self) -> str | None:

@@ -38,6 +38,13 @@ class _Batch(NamedTuple):
     subset: weakref.ref[Subset[Any]] | None
     is_in_order: bool  # its collate function is known to make a row of each sample, in order
     samples: list[list[_Ids]]  # otherwise the ids in each sample, if they were seen
+    positions: Tensor | None  # its `position_ids`, which start again at each packed sequence
+
+
+class PlaceInPack(NamedTuple):
+    sequence: int
+    sequences: int
+    token: int  # in that sequence
 
 
 _batches: deque[_Batch] = deque()
@@ -106,11 +113,12 @@ PROBES = [
 
 def _remembered(loader: Any, index: object, batch: object) -> _Batch | None:
     keys = reading.elements(index) if loader._auto_collation else [index]
-    tensors = [
-        each.clone()  # a worker's tensor holds a file open
+    copies = {
+        id(each): each.clone()  # a worker's tensor holds a file open
         for each in _fields_of(batch)
         if is_readable_ids(each) and each.numel() <= _MAX_ELEMENTS // 4
-    ]
+    }
+    tensors = [*copies.values()]
     if not keys or not tensors:
         return None
     dataset, indices = loader._dataset, [*map(reading.number, keys)]
@@ -118,7 +126,10 @@ def _remembered(loader: Any, index: object, batch: object) -> _Batch | None:
     samples = [] if is_in_order else _samples_of(loader, indices)
     held = [*tensors, *(ids for sample in samples for ids in sample)]
     subset = weakref.ref(dataset) if type(dataset) is Subset else None
-    return _Batch(indices, tensors, sum(map(_count, held)), subset, is_in_order, samples)
+    fields = reading.contents(batch)
+    positions = fields.get("position_ids") if isinstance(fields, dict) else None
+    positions = copies.get(id(positions))
+    return _Batch(indices, tensors, sum(map(_count, held)), subset, is_in_order, samples, positions)
 
 
 def _keeps_order(collate: object) -> bool:
@@ -159,10 +170,52 @@ def about_sample(ids: Tensor, flat: int, ignored: int | None) -> dict[str, Any]:
     return {}
 
 
+def about_batch(ids: Tensor) -> dict[str, Any]:
+    """Return the samples of the batch that `ids` came in."""
+    ids = ids.cpu().long()
+    for batch in reversed(_batches):
+        if any(torch.equal(each.cpu().long(), ids) for each in batch.tensors):
+            return _fields(batch, None)
+    return {}
+
+
+def place_in_pack(positions: Tensor, column: int) -> PlaceInPack | None:
+    """Return which of a row's packed sequences holds a column, or None if the row has only one."""
+    starts = positions == positions.min()
+    starts[:-1] &= positions[1:] == positions[:-1] + 1  # padding repeats a position
+    starts[-1] = False
+    columns = starts.nonzero().flatten().tolist()
+    before = [each for each in columns if each <= column]
+    if len(columns) < 2 or not before:
+        return None
+    return PlaceInPack(len(before) - 1, len(columns), column - before[-1])
+
+
+def _packed_sample(batch: _Batch, tensor: Tensor, flat: int) -> int | None:
+    """Return the place in the batch of the sample whose ids lie around `flat`, in any row."""
+    if batch.is_in_order:
+        is_one_row = tensor.shape == (1, tensor.numel())
+        if batch.positions is None or not is_one_row or batch.positions.shape != tensor.shape:
+            return None
+        place = place_in_pack(batch.positions[0], flat)
+        return place.sequence if place and place.sequences == len(batch.indices) else None
+    packed = tensor.reshape(-1).tolist()
+
+    def lies_there(ids: list[int | None]) -> bool:
+        starts = (flat - at for at, each in enumerate(ids) if each == packed[flat] and at <= flat)
+        return len(ids) > 1 and any(packed[start : start + len(ids)] == ids for start in starts)
+
+    samples = batch.samples if len(batch.samples) == len(batch.indices) else []
+    rows = [row for row, fields in enumerate(samples) if any(map(lies_there, map(_listed, fields)))]
+    return rows[0] if len(rows) == 1 else None
+
+
 def _row_of_sample(batch: _Batch, tensor: Tensor, value: int, flat: int | None) -> int | None:
     """Return the place in the batch of the sample that holds `value`, if that is known."""
     if (count := len(batch.indices)) == 1:
         return 0
+    if flat is not None and (packed := _packed_sample(batch, tensor, flat)) is not None:
+        return packed
     if tensor.shape[:1] != (count,):
         return None
     rows = tensor.reshape(count, -1)
@@ -176,13 +229,16 @@ def _row_of_sample(batch: _Batch, tensor: Tensor, value: int, flat: int | None) 
 
 def _was_made_of(row: Tensor, ids: _Ids, value: int) -> bool:
     """Return whether `ids` hold `value`, and `row` is they, padded or cut short."""
-    listed = ids.reshape(-1).tolist() if isinstance(ids, Tensor | np.ndarray) else ids
-    numbers = [*map(reading.number, listed)] if isinstance(listed, list) else [listed]
-    shorter, longer = sorted((row.tolist(), numbers), key=len)
+    shorter, longer = sorted((row.tolist(), _listed(ids)), key=len)
     is_enough = len(shorter) > 1 or len(longer) == 1
     starts = range(len(longer) - len(shorter) + 1)
     is_inside = any(longer[start : start + len(shorter)] == shorter for start in starts)
     return value in shorter and is_enough and is_inside
+
+
+def _listed(ids: _Ids) -> list[int | None]:
+    listed = ids.reshape(-1).tolist() if isinstance(ids, Tensor | np.ndarray) else ids
+    return [*map(reading.number, listed)] if isinstance(listed, list) else [listed]
 
 
 def _fields(batch: _Batch, row: int | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from tokensan.probes.guard.sites import Index
-from tokensan.probes.pytorch.context.reading import attribute, is_a
+from tokensan.probes.pytorch.context.reading import attribute, is_a, package_of
 
 Stack = list[tuple[FrameType, int]]  # frames with their lines, innermost first
 
@@ -81,7 +81,8 @@ def caller(stack: Stack) -> str | None:
 
 def outermost_call(stack: Stack) -> tuple[nn.Module | None, list[tuple[str, Any]]]:
     """Return the outermost model that is running, and the arguments that it was called with."""
-    for frame, _ in reversed(stack):
+    frames = [frame for frame, _ in reversed(stack)]
+    for depth, frame in enumerate(frames):
         if (model := receiver(frame)) is None:
             continue
         if type(model).__module__.startswith("torch.nn.") and not model._modules:
@@ -89,8 +90,32 @@ def outermost_call(stack: Stack) -> tuple[nn.Module | None, list[tuple[str, Any]
         # Named parameters may have been assigned to since, as a sampling loop does to its ids.
         args, kwargs = _variadic(frame)
         if args or kwargs:
-            return model, [*(("input", each) for each in args), *kwargs.items()]
+            args = args[not frame.f_code.co_argcount :]  # a decorator's begin with the model
+            names = itertools.chain(_parameters(model, frames[depth:]), itertools.repeat("input"))
+            return model, [*zip(names, args, strict=False), *kwargs.items()]
     return None, []
+
+
+def _parameters(model: nn.Module, frames: list[FrameType]) -> tuple[str, ...]:
+    """Return the names of the positional parameters in a call of `model`, given its frames.
+
+    A wrapper that takes any arguments, such as DDP, hands them to the model that it holds.
+    """
+    nested = [model]
+    while package_of(type(nested[-1])) in ("torch", "peft") and len(nested) <= len(_WRAPPED):
+        if (inner := _wrapped_by(nested[-1])) is None:
+            break
+        nested.append(inner)
+    for frame in frames:
+        code, module = frame.f_code, receiver(frame)
+        is_named = code.co_argcount > 1 and not code.co_name.startswith("_")
+        if is_named and any(module is each for each in nested):
+            return code.co_varnames[1 : code.co_argcount]
+    return ()
+
+
+def _wrapped_by(wrapper: object) -> nn.Module | None:
+    return next(filter(is_module, (attribute(wrapper, each) for each in _WRAPPED)), None)
 
 
 def is_called_by_unknown_library(stack: Stack) -> bool:
@@ -187,7 +212,7 @@ def config_of(model: object, name: str = "config") -> object:
     for _ in _WRAPPED:  # wrappers nest no deeper, and a module may hold itself
         if (config := attribute(model, name)) is not None:
             return config
-        model = next(filter(is_module, (attribute(model, each) for each in _WRAPPED)), None)
+        model = _wrapped_by(model)
     return None
 
 

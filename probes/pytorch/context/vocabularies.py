@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tokensan.probes.pytorch.context.reading import attribute, contents, is_a, package_of
-from tokensan.probes.pytorch.context.stack import config_of
+from tokensan.probes.pytorch.context.stack import Stack, config_of, is_library
 from tokensan.tracer.write.flood import Allowance
 
 _MAX_LISTED = 4
@@ -40,8 +40,11 @@ def vocab_size_of(model: object) -> int | None:
     return next((size for size in sizes if type(size) is int), None)
 
 
-def about_token(value: int, rows: int) -> dict[str, Any]:
-    """Return the evidence on where a token id at or past `rows` may have come from."""
+def about_token(value: int, rows: int, frames: Stack, *, of_a_model: bool) -> dict[str, Any]:
+    """Return the evidence on where a token id at or past `rows` may have come from.
+
+    `of_a_model` says that the rows are a transformers model's, and no table of the program's own.
+    """
     for reference, ids in reversed(_generated):
         size = vocab_size_of(model := reference()) or 0
         if rows <= value < size and bool((ids == value).any()):
@@ -49,11 +52,14 @@ def about_token(value: int, rows: int) -> dict[str, Any]:
     if value < rows or not _searches.take():
         return {}
     alive, models = _loaded()
+    alive += _bare_tokenizers(frames)
     tokenizers = [*filter(None, map(read_tokenizer, alive))]
     sizes = {each.size for each in tokenizers}
     for tokenizer in tokenizers:
         if value in tokenizer.added and tokenizer.base_size <= rows:
             return {"added_token": str(tokenizer.added[value]), "tokenizer_size": tokenizer.size}
+    if not of_a_model and (holding := [size for size in sizes if value < size]):
+        return {"tokenizer_size": min(holding)}
     larger = {f"a tokenizer of {size} ids" for size in sizes if value < size}
     larger |= {
         f"{type(model).__name__} with {size} ids"
@@ -70,14 +76,25 @@ def is_tokenizer(value: object) -> bool:
 
 
 def read_tokenizer(tokenizer: Any) -> _Tokenizer | None:
-    """Return the ids of a transformers tokenizer, or None if only the program's code knows them."""
-    core = attribute(tokenizer, "_tokenizer")
+    """Return the ids of a tokenizer, or None if only the program's code knows them."""
+    core = tokenizer if _is_bare(tokenizer) else attribute(tokenizer, "_tokenizer")
     if package_of(type(core)) == "tokenizers":
         sizes = (core.get_vocab_size(with_added_tokens=each) for each in (True, False))
         return _Tokenizer(*sizes, core.get_added_tokens_decoder())  # type: ignore[call-arg]
     if package_of(type(tokenizer)) == "transformers":
         return _Tokenizer(len(tokenizer), tokenizer.vocab_size, tokenizer.added_tokens_decoder)
     return None
+
+
+def _is_bare(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get("tokenizers"), "Tokenizer", None)
+
+
+def _bare_tokenizers(frames: Stack) -> list[Any]:
+    """Return the `tokenizers.Tokenizer`s among the program's variables. The heap lists none."""
+    own = [frame for frame, _ in frames if not is_library(frame)]
+    variables = (each for frame in own for each in (frame.f_locals, frame.f_globals))
+    return [value for each in variables for value in tuple(each.values()) if _is_bare(value)]
 
 
 def _has_a_head(model: object) -> bool:

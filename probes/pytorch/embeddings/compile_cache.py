@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 # In the key of every compile cache. Count it up when `graph_ops`, or their places, change.
-CACHE_TAG = "tokensan-4"
+CACHE_TAG = "tokensan-5"
 
 guards_graphs = threading.Event()  # set for as long as compiled graphs get our operators
 

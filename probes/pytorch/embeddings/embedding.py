@@ -74,7 +74,7 @@ def is_readable(ids: Tensor) -> bool:
     return (
         type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__
         and _fits(ids)
-        and not _exporting()
+        and not is_exporting()
     )
 
 
@@ -107,7 +107,7 @@ def _checked_after(error: Exception, weight: Tensor, ids: Tensor) -> Any:
 def _route(weight: Tensor, ids: Any) -> Any:
     if not (isinstance(weight, Tensor) and isinstance(ids, Tensor)) or lookups.enclosing.checked:
         return ids
-    if _exporting() or weight.dim() != 2 or weight.is_meta or not _fits(ids):
+    if is_exporting() or weight.dim() != 2 or weight.is_meta or not _fits(ids):
         return ids
     rows = weight.shape[0]
     if type(rows) is int and rows == 0:
@@ -141,7 +141,7 @@ def _fits(ids: Tensor) -> bool:
     return dense and ids.dtype in ID_TYPES and (ids.is_cuda or ids.is_cpu)
 
 
-def _exporting() -> bool:
+def is_exporting() -> bool:
     """Return whether a graph is being exported or traced, to run where tokensan may not be."""
     return torch._C._is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
@@ -167,7 +167,7 @@ def _is_input(weight: Tensor) -> bool:
 
 def _safe_renorm(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Any:
     """Explain an id that `max_norm` refuses, or clamp it and leave it to the lookup to come."""
-    if _exporting() or not _fits(ids) or weight.shape[0] == 0:
+    if is_exporting() or not _fits(ids) or weight.shape[0] == 0:
         return _renorm(weight, ids, max_norm, norm_type)
     if isinstance(ids, FunctionalTensor):  # the policy is not known until the graph runs
         return _renorm(weight, graph_ops.check_renorm(ids, weight.shape[0]), max_norm, norm_type)

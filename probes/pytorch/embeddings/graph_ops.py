@@ -16,7 +16,9 @@ from tokensan.probes.pytorch.embeddings.compile_cache import guards_graphs
 _library = torch.library.Library("tokensan", "FRAGMENT")
 
 
-def _define(schema: str, check: Any) -> Any:
+def define(schema: str, check: Any) -> Any:
+    """Return a new operator, whose first argument is the ids that `check` returns."""
+
     def run(ids: Tensor, *args: Any) -> Tensor:
         safe: Tensor = check(ids, *args)
         # An operator may not return its input.
@@ -28,19 +30,19 @@ def _define(schema: str, check: Any) -> Any:
     return getattr(torch.ops.tokensan, name).default
 
 
-def _while_guarded(check: Any) -> Any:
+def while_guarded(check: Any) -> Any:
     # A graph outlives the `activate` under which it was compiled.
     return lambda ids, *args: check(ids, *args) if guards_graphs.is_set() else ids
 
 
-check_table = _define(
+check_table = define(
     "check_table(Tensor ids, SymInt rows, Tensor? weight) -> Tensor",
-    _while_guarded(lookups.check_table),
+    while_guarded(lookups.check_table),
 )
-check_renorm = _define(
-    "check_renorm(Tensor ids, SymInt rows) -> Tensor", _while_guarded(lookups.check_renorm)
+check_renorm = define(
+    "check_renorm(Tensor ids, SymInt rows) -> Tensor", while_guarded(lookups.check_renorm)
 )
-check_layer = _define(
+check_layer = define(
     "check_layer(Tensor ids, SymInt bound, SymInt stored_rows, str name, str function) -> Tensor",
     lookups.check_layer,
 )

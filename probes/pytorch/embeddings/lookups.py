@@ -114,13 +114,16 @@ def _check_call(ids: Tensor, rows: int, name: str | None, index: Index) -> Tenso
         "module": name,
         **evidence(use, use.first_bad() or 0, current_stack(), name or "embedding"),
     }
+    checked, bound = ids, rows
+    if "limit" in fields:  # count positions from 0, whichever row of the table that is
+        checked, bound = (ids - (rows - fields["limit"])).clamp(min=0), fields["limit"]
     policy = policy_of_a_call(raised := enclosing.raised, is_on_a_gpu=ids.is_cuda)
     if raised is not None and not (policy is Policy.CLAMP and index is Index.TOKEN):
         fields["error"] = type(raised).__name__
     with calls().findings.lock:
         step = calls().step(policy)
         try:
-            safe = step.check_lookup(site, ids, rows, **fields)
+            safe = step.check_lookup(site, checked, bound, **fields)
             if ids.is_cuda:
                 torch.cuda.synchronize(ids.device)
             fault = calls().settle(raised=raised)

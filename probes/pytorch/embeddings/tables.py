@@ -8,11 +8,12 @@ import re
 from torch import Tensor, nn
 
 from tokensan.probes.guard.sites import Index
+from tokensan.probes.pytorch.context.lengths import is_positional
 from tokensan.probes.pytorch.context.reading import is_a, submodules
 from tokensan.probes.pytorch.context.stack import current_stack, is_module, receiver
 
 _COORDINATE = re.compile(r"^[xyhw]_position")  # as in LayoutLM
-_POSITIONAL = re.compile(r"(^|_)(wpe|position(s|al)?|pos_emb[a-z]*|token_type)(_|\d|$)")
+_TOKEN_TYPE = re.compile(r"(^|_)token_type(_|\d|$)|TokenType")
 _MODULE_CALLS = ("_call_impl", "__call__", "forward")
 
 
@@ -22,7 +23,7 @@ def index_of(*names: str) -> Index:
         last = name.rstrip(".0123456789").rpartition(".")[2]  # an index in a list says nothing
         if _COORDINATE.search(last):
             return Index.OTHER
-        if _POSITIONAL.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", last).lower()):
+        if is_positional(last) or _TOKEN_TYPE.search(last):
             return Index.POSITION
     return Index.TOKEN
 

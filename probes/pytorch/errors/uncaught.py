@@ -20,11 +20,11 @@ from tokensan.probes.guard.crashes import SEEN, record_program_crash
 from tokensan.probes.guard.sites import Index
 from tokensan.probes.pytorch.checks.calls import REFUSAL, calls
 from tokensan.probes.pytorch.checks.faults import NOTE_PREFIX, Fault, add_report
-from tokensan.probes.pytorch.context import reading, stack, vocabularies
+from tokensan.probes.pytorch.context import lengths, ranks, reading, stack, vocabularies
 from tokensan.probes.pytorch.context.consumers import Use
 from tokensan.probes.pytorch.errors.expressions import plain
 from tokensan.probes.pytorch.errors.failing_call import culprit_at
-from tokensan.probes.pytorch.errors.recording import record_culprit, record_use
+from tokensan.probes.pytorch.errors.recording import record_culprit, record_overflow, record_use
 from tokensan.tracer.policies import Policy
 
 _WITH_NUMBERS = re.compile(
@@ -72,12 +72,15 @@ def _record(error: Exception) -> Fault | None:
         return fault
     if culprit is not None:
         return record_culprit(culprit, frames, Policy.ASSERT, **raised)
+    if (overflow := lengths.overflow_of_shapes(message, frames)) is not None:
+        return record_overflow(overflow, frames, **raised)
     if match := _WITH_NUMBERS.search(message):
         use = Use("tensor indexing", "index", torch.tensor(int(match[1])), int(match[2]))
         unseen = dict.fromkeys(("position", "shape", "dtype", "function"))
         return record_use(use, 0, frames, Policy.ASSERT, **raised, **unseen)
     is_reworded = error.__context__ is not None and vars(error.__context__).get(SEEN)
     if type(error).__str__ is BaseException.__str__ and message and not is_reworded:
+        ranks.note_rank()
         record_program_crash(error, stack.caller(frames))
     return None
 

@@ -41,7 +41,7 @@ class Steps:
         self.requests = Requests(processor)
         max_requests = processor.cb_config.max_requests_per_batch
         self._peaks = Peaks(processor.logit_processor, max_requests, model.device)
-        # Each rank has a scheduler and a part of the KV, so they would recompute different requests.
+        # Each rank has a scheduler and a part of the KV, so they could disagree on a NaN's source.
         is_sharded = ranks.tp_size > 1
         self.session = adapter.session(
             self.requests,
