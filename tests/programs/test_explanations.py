@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,12 +12,15 @@ from peft import LoraConfig, get_peft_model
 from torch import nn, tensor
 from torch.utils.data import DataLoader
 
+from tests.programs import mistaken
 from tests.programs.test_architectures import BART, PLAIN, TEXT
 from tests.support import wrapped
 from tests.support.programs import V, llama, run, tokenizer
-from tokensan.tracer.read.incidents import Incident
+from tokensan.tracer.read.incidents import Incident, Trace
+from tokensan.tracer.read.reader import read_records
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.report.program_diagnosis import diagnose_index
+from tokensan.tracer.report.text_report import render_incident
 
 LIMIT = 12
 POSITIONS = {
@@ -30,7 +34,7 @@ POSITIONS = {
 
 
 def unguarded(program):
-    with pytest.raises((IndexError, RuntimeError)) as caught:
+    with pytest.raises((IndexError, OverflowError, RuntimeError)) as caught:
         program()
     return str(caught.value)
 
@@ -78,6 +82,12 @@ def test_another_shape_error_and_a_stray_position_are_no_lengths():
     assert (hop["value"], hop["argument"], "length" in hop) == (99, "position_ids", False)
 
 
+def test_positions_that_count_from_one_are_not_taken_for_a_longer_sequence():
+    ids, positions = torch.full((1, LIMIT), 5), torch.arange(1, LIMIT + 1)[None]
+    (hop,) = run(lambda: with_positions("gpt2")(ids, position_ids=positions)).incident["hops"]
+    assert (hop["argument"], "length" in hop) == ("position_ids", False)
+
+
 class Classifier(nn.Module):
     def __init__(self, rows):
         super().__init__()
@@ -99,6 +109,12 @@ def test_an_added_token_overruns_a_table_of_the_programs_own():
     assert f"give the table {V + 1} rows" in ended.report and "resize" not in ended.report
 
 
+def test_a_transformers_model_inside_the_programs_own_is_still_to_be_resized():
+    model, words = nn.Sequential(llama()), tokenizer()
+    words.add_tokens(["[NEW]"])
+    assert "resize_token_embeddings" in run(lambda: model(tensor([[V]]))).report
+
+
 @pytest.mark.parametrize(("value", "is_named"), [(30, True), (7000, False)])
 def test_a_tokenizer_is_offered_only_for_an_index_that_it_has(value, is_named):
     def program():
@@ -117,7 +133,7 @@ def test_a_tokenizer_is_offered_only_for_an_index_that_it_has(value, is_named):
         (lambda model, bad: model(bad), "input_ids"),
         (lambda model, bad: model.generate(bad, max_new_tokens=1), "inputs"),
         (lambda model, bad: nn.DataParallel(model)(bad), "input_ids"),
-        (lambda model, bad: torch.compile(model.model.embed_tokens, backend="eager")(bad), "input"),
+        (lambda model, bad: model.model.embed_tokens(bad), "input"),
         (lambda model, bad: get_peft_model(model, LoraConfig())(bad), "input_ids"),
     ],
     ids=["forward", "generate", "DataParallel", "a bare table", "PEFT"],
@@ -194,6 +210,7 @@ def test_a_bad_label_is_found_in_a_compiled_loss(backend, value):
         return torch.compile(Head(), backend=backend, fullgraph=True)(scores, labels).item()
 
     assert run(lambda: program(good)) == (program(good), None, [])
+    assert "labels" not in unguarded(lambda: program(bad))
     incident = run(lambda: program(bad)).incident
     found = [incident[name] for name in ("value", "index", "argument", "row")]
     assert found == [value, "label", "labels", 2]
@@ -216,37 +233,27 @@ def test_an_exported_loss_holds_no_operator_of_ours():
     assert "cross_entropy" in str(exported) and "tokensan" not in exported.graph_module.code
 
 
-TWO_RANKS = """
-import torch, torch.distributed as dist
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed = torch.nn.Embedding(10, 2)
-
-    def forward(self, input_ids):
-        return self.embed(input_ids)
-
-def train(rank):
-    dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(Model())
-    data = [torch.tensor([1, 2 + 8 * (number == 5)]) for number in range(8)]
-    sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
-    with torch.no_grad():
-        for ids in torch.utils.data.DataLoader(data, 2, sampler=sampler):
-            model(ids)
-
-torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
-"""
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    """What each mistaken program prints under `tokensan run`, followed by its report."""
+    folder = tmp_path_factory.mktemp("mistaken")
+    variables = {"PYTHONPATH": Path(__file__).parents[2], "GLOO_SOCKET_IFNAME": "lo"}
+    command = wrapped.wrapped([sys.executable, mistaken.__file__])
+    wrapped.finish(command, folder, OMP_NUM_THREADS=1, **variables)
+    incidents = Trace(read_records([folder / "tokensan-traces"]))
+    return {
+        program: (folder / f"{program.__name__}.log").read_text() + render_incident(incident)
+        for program, incident in zip(mistaken.ANSWERS, incidents, strict=True)
+    }
 
 
-def test_under_ddp_the_rank_is_given(tmp_path):
-    (tmp_path / "train.py").write_text(TWO_RANKS)
-    command = wrapped.wrapped([sys.executable, "train.py"])
-    done = wrapped.finish(command, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
-    (hop,) = wrapped.stored(tmp_path, "embed_input_ids_out_of_range")
-    assert [hop[name] for name in ("rank", "sample", "argument")] == [1, 5, "input_ids"]
-    assert "; on rank 1 [caller_supplied]" in done.stderr
+@pytest.mark.parametrize("program", mistaken.ANSWERS)
+def test_under_tokensan_run_each_mistake_gets_its_answer(program, outputs):
+    answer, said = mistaken.ANSWERS[program], " ".join(outputs[program].split())
+    assert [each for each in answer if each not in said] == []
+    if program is not mistaken.one_rank_of_two:  # this process is not fit to be forked
+        error = unguarded(program)
+        assert [each for each in answer if each in error] == []
 
 
 def test_a_cell_shows_words_where_a_log_has_json(capfd, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig, Qwen2ForCausalLM
 from transformers.generation.continuous_batching import input_outputs
+from transformers.generation.continuous_batching.offloading_manager import OffloadingManager
 
 from tests.differential import promises
 from tests.differential.promises import FAILED, HUNG, OK, Sample, Served
@@ -29,13 +30,13 @@ WINDOWS = {
 FEATURES = {
     "prefix cache": ({}, {}, {}),
     "chunked prefill": ({"max_batch_tokens": 7, "allow_block_sharing": False}, {}, {}),
-    "chunks first": ({"max_batch_tokens": 9, "scheduler_type": "prefill_first"}, {}, {}),
     "preemption": ({"num_blocks": 11}, {}, {}),
     "window, eager attention": ({}, {**WINDOWS, "attn_implementation": "eager"}, {}),
     "async batching": ({"use_async_batching": True}, {}, {}),
     "async batching, chunks": ({"use_async_batching": True, "max_batch_tokens": 9}, {}, {}),
 }
 WIDE = {
+    "chunks first": ({"max_batch_tokens": 9, "scheduler_type": "prefill_first"}, {}, {}),
     "the GPU's kernels": ({}, {}, {"backend": "triton"}),
     "compiled, padded": (
         {"decode_compile_config": CompileConfig(backend="aot_eager", mode=None, dynamic=True)},
@@ -136,8 +137,12 @@ def test_the_promises_hold(feature):
                 waves.update(waves_of(manager, name, right))
             return manager.batch_processor.cache.cache_tensor.view(model.dtype).clone()
 
-    ended = run(program, **settings)
+    offload = OffloadingManager._offload_to_cpu  # every preemption passes it
+    with mock.patch.object(OffloadingManager, "_offload_to_cpu", autospec=True) as preempted:
+        preempted.side_effect = offload
+        ended = run(program, **settings)
     assert ended.error is None
+    assert preempted.called == (feature == "preemption")
     broken = [*harm(waves), *promises.untruths(waves, ended.incidents)]
     assert not broken, "\n".join(map(str, broken[:5]))
     assert len(ended.incidents) == len(FAULTS)
@@ -244,6 +249,44 @@ def test_neighbours_live_even_if_the_source_of_a_nan_is_not_found():
         samples = run(lambda: batch(model, prompts)).result
     assert ends(samples) == [OK, FAILED, OK]
     assert [each.tokens for each in samples[::2]] == right[::2]
+
+
+def test_a_nan_in_a_shared_block_of_the_prefix_cache_is_removed():
+    model = greedy_model()
+    right = alone(model)
+
+    def program():
+        with engine(model) as manager:
+            serve(manager, [("first", LONG, 0)])
+            (allocator,) = manager.batch_processor.cache.cache_allocators.values()
+            (block,) = allocator.match_prefix_blocks(SHARED)
+            allocator._copy_view[block].view(model.dtype)[0] = math.nan
+            samples = serve(manager, [(str(n), each, 0) for n, each in enumerate(CLEAN)])
+        return [got.tokens == each.tokens for got, each in zip(samples, right, strict=True)]
+
+    assert not any(program())  # the control
+    assert all(run(program).result)
+
+
+@pytest.mark.parametrize("prompt", [[3, V], LONG], ids=["bad id", "NaN"])
+def test_under_assert_the_engine_stops(prompt):
+    planted.plan.update(fault="logits", position=len(LONG), times=math.inf)
+    ended = run(lambda: batch(tiny_model(), [SHARED, prompt]), "assert")
+    assert (ends(ended.result), ended.incident["outcome"]) == ([FAILED] * 2, "raised")
+
+
+@pytest.mark.parametrize("is_healthy_between", [False, True])
+def test_the_breaker_stops_only_an_engine_that_serves_nobody(is_healthy_between):
+    def program():
+        with engine(greedy_model()) as manager:
+            for last in (1, 2):
+                plan = {"fault": "logits", "position": len(LONG), "times": math.inf}
+                serve(manager, [(f"faulty {last}", [*LONG, last], 0)], plan)
+                if is_healthy_between:
+                    serve(manager, [("clean", SHARED, 0)])
+        return manager.background_thread_status.fatal_error
+
+    assert (run(program, breaker=2).result is None) == is_healthy_between
 
 
 def test_clean_sampling_draws_the_same_tokens():

@@ -63,7 +63,9 @@ def _about_the_vocabulary(
     use: Use, value: int, known: dict[str, Any], model: object, frames: stack.Stack
 ) -> dict[str, Any]:
     """Return what the tokenizers know of an index that is a token id, or may be one."""
-    if use.bound == vocabularies.vocab_size_of(model) or use.function == "decode":
+    running = [model, *(stack.receiver(frame) for frame, _ in frames)]
+    is_a_vocabulary = any(use.bound == vocabularies.vocab_size_of(each) for each in running)
+    if is_a_vocabulary or use.function == "decode":
         return vocabularies.about_token(value, use.bound, frames, of_a_model=True)
     is_named = use.index is not Index.LABEL and _TOKEN_ARGUMENT.search(known["argument"])
     is_a_token = known["index"] is Index.TOKEN or is_named

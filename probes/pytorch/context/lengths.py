@@ -16,7 +16,6 @@ _TWO_SIZES = re.compile(r"size of (?:the )?tensor (?:a )?\((\d+)\) must match [a
 class Overflow(NamedTuple):
     length: int
     limit: int
-    offset: int = 0  # the table's rows before that of position 0
     row: int | None = None  # of the batch, if the positions show it
 
 
@@ -38,8 +37,11 @@ def overflow_of_positions(positions: Tensor, rows: int, frames: stack.Stack) -> 
     counts_up = last > 0 and by_row[row, last - 1] == ends[row] - 1
     if not (counts_up or (by_row.shape[1] == 1 and ends[row] == rows)):
         return None
-    is_one_row = bool((ends != ends[row]).any())
-    return Overflow(int(ends[row]) + 1 - offset, rows - offset, offset, row if is_one_row else None)
+    length = int(ends[row]) + 1 - offset
+    has_a_cache = by_row.shape[1] == 1 or any(f.f_code.co_name == "generate" for f, _ in frames)
+    if not (has_a_cache or _input_of(length, frames)):
+        return None  # no input is that long, so its positions do not start at 0
+    return Overflow(length, rows - offset, row if (ends != ends[row]).any() else None)
 
 
 def overflow_of_shapes(message: str, frames: stack.Stack) -> Overflow | None:

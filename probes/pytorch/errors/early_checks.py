@@ -1,8 +1,8 @@
 """Checks indices before a GPU kernel gets them: after a device-side assert, nothing can be read.
 
 Each check syncs. A loss is computed once a step, so it is always checked. Everything else is
-checked only with `TOKENSAN_CHECK_INDICES=1`. A compiled loss is checked on a CPU too, where its
-kernel wraps a negative label around, and names none that it refuses.
+checked only with `TOKENSAN_CHECK_INDICES=1`. A compiled loss is checked on a CPU too, since its
+kernel does not say which label it refuses.
 """
 
 import threading

@@ -13,6 +13,7 @@ from tokensan.probes import (
     Adapter,
     Batch,
     Event,
+    InvalidTokenError,
     Policy,
     Request,
     Rows,
@@ -35,6 +36,7 @@ class Steps:
     def __init__(self, adapter: Adapter, manager: Any, processor: Any) -> None:
         model, ranks = manager.model, manager.distributed_helper
         self._processor, self._io = processor, processor.inputs_and_outputs
+        self._stop: InvalidTokenError | None = None
         self._client_ids = client_ids_of(manager)
         rows = getattr(model.get_input_embeddings(), "num_embeddings", 0)
         self._vocab_size = rows or model.config.get_text_config().vocab_size
@@ -59,7 +61,11 @@ class Steps:
         if state._true_initial_tokens:
             return  # it was preempted, and has been checked
         ids = state.remaining_prefill_tokens
-        self.session.check_prompt(PROMPT, state.request_id, ids, self._vocab_size)
+        try:
+            self.session.check_prompt(PROMPT, state.request_id, ids, self._vocab_size)
+        except InvalidTokenError as error:  # the policy `assert`. Here the engine would catch it
+            self._stop = error
+            return
         if state.error is None and ids != state.initial_tokens:
             state.initial_tokens = ids[:]  # clamped. The prefix cache goes by these
 
@@ -72,6 +78,9 @@ class Steps:
 
     def begin(self) -> None:
         """Begin the step whose inputs have just been prepared."""
+        if (stop := self._stop) is not None:
+            self._stop = None
+            raise stop
         pairs = getattr(self._io, "io_pairs", None)
         host_io = pairs[self._io.current_pair].host_io if pairs else self._io
         futures = host_io.requests_in_batch
@@ -101,7 +110,8 @@ class Steps:
             self._io.prepare_batch_update()  # waits for the output
         try:
             with self._on_compute_stream():
-                self._check_output(launched)
+                with dispensable("the check of a step's output"):
+                    self._check_output(launched)
                 with self.session.delivery(launched.step):
                     requests.served = [each for each in _sampled(launched) if _is_live(each)]
                     # Only in this mode does the engine skip the row of a request that has ended.
