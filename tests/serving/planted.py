@@ -38,6 +38,7 @@ def _prepare_together(self, prepare=ContinuousBatchProcessor.prepare_next_batch)
     return prepare(self)
 
 
+@torch.compiler.disable
 def _forward_with_fault(forward, self, batch):
     struck = batch["position_ids"][0] == plan.get("position", -1)
     if "logits_indices" not in batch or not struck.any() or plan["times"] < 1:

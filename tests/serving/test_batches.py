@@ -31,11 +31,11 @@ FEATURES = {
     "prefix cache": ({}, {}, {}),
     "chunked prefill": ({"max_batch_tokens": 7, "allow_block_sharing": False}, {}, {}),
     "preemption": ({"num_blocks": 11}, {}, {}),
-    "window, eager attention": ({}, {**WINDOWS, "attn_implementation": "eager"}, {}),
     "async batching": ({"use_async_batching": True}, {}, {}),
-    "async batching, chunks": ({"use_async_batching": True, "max_batch_tokens": 9}, {}, {}),
 }
 WIDE = {
+    "async batching, chunks": ({"use_async_batching": True, "max_batch_tokens": 9}, {}, {}),
+    "window, eager attention": ({}, {**WINDOWS, "attn_implementation": "eager"}, {}),
     "chunks first": ({"max_batch_tokens": 9, "scheduler_type": "prefill_first"}, {}, {}),
     "the GPU's kernels": ({}, {}, {"backend": "triton"}),
     "compiled, padded": (
@@ -49,14 +49,14 @@ WIDE = {
 @pytest.fixture(autouse=True)
 def _planted_and_quick():
     """Async batching asks for a GPU's streams. On a CPU there is nothing to wait for."""
-    waits = dict.fromkeys(("synchronize", "record_event", "wait_event"), lambda *_: None)
-    done = type("Done", (), waits)
+    methods = ("__init__", "synchronize", "record_event", "wait_event")
+    done = type("Done", (), dict.fromkeys(methods, lambda *_, **__: None))
     with (
         planted.faults(),
         planted.faults(Qwen2ForCausalLM),
         mock.patch("gc.collect"),  # each manager's `stop` calls it
-        mock.patch.object(torch, "Event", lambda *_, **__: done()),
-        mock.patch.object(input_outputs, "create_device_stream", lambda _: done()),
+        mock.patch.object(torch, "Event", done),
+        mock.patch.object(input_outputs, "create_device_stream", done),
         mock.patch.object(
             input_outputs.ContinuousBatchingAsyncIOs, "_supported_device_types", ("cpu",)
         ),

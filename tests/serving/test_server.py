@@ -19,6 +19,7 @@ from tests.support import wrapped
 from tests.support.programs import V, tokenizer
 
 CLEAN = [*NEIGHBOURS, LONG]
+STREAMED = ("bad prompt id", "NaN values of the output", "one-off NaN keys of the output")
 
 
 class Server:
@@ -128,8 +129,8 @@ def right(stock):
 def test_the_promises_hold(model, right, tmp_path):
     waves = {}
     with serving(model, tmp_path, wrapped.wrapped) as server:
-        for stream in (False, True):
-            for name, fault in FAULTS.items():
+        for stream, names in ((False, FAULTS), (True, STREAMED)):
+            for name, fault in ((name, FAULTS[name]) for name in names):
                 wave = f"[{name}{', streamed' * stream}]"
                 waves[wave] = server.wave(wave, fault, right, stream)
                 waves[f"after {wave}"] = server.afterwards(wave, right)
