@@ -12,7 +12,7 @@ TARGETS = {
     "torch._inductor.codecache": "tokensan.probes.pytorch.embeddings.compile_cache:keep_cache_tag",
     "tokensan.engine.hooks": "tokensan.probes.adapters.builtin:ADAPTER",
     "transformers.generation.utils": f"{_HF}.generate:ADAPTER",
-    "transformers.generation.continuous_batching.continuous_api": f"{_HF}.batching.adapter:attach",
+    "transformers.generation.continuous_batching.continuous_api": f"{_HF}.batching.adapter:ADAPTER",
     "transformers.cli.serving.utils": f"{_HF}.batching.server:ADAPTER",
     "sglang.srt.layers.vocab_parallel_embedding": f"{_SGLANG}:attach_to_layers",
     "sglang.srt.managers.scheduler": f"{_SGLANG}:attach_to_scheduler",

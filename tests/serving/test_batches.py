@@ -289,6 +289,16 @@ def test_the_breaker_stops_only_an_engine_that_serves_nobody(is_healthy_between)
     assert (run(program, breaker=2).result is None) == is_healthy_between
 
 
+def test_a_version_that_does_not_fit_is_left_alone_with_a_warning(monkeypatch, capfd):
+    monkeypatch.delattr(planted.ContinuousBatchProcessor, "warmup")
+    model, config = tiny_model(), ContinuousBatchingConfig(**SIZES)
+    ended = run(
+        lambda: model.generate_batch([SHARED], None, config, warmup=False, max_new_tokens=2)
+    )
+    assert ends(map(sample_of, ended.result.values())) == [OK]
+    assert "continuous batching is not guarded" in capfd.readouterr().err
+
+
 def test_clean_sampling_draws_the_same_tokens():
     def program():
         planted.plan["together"] = len(CLEAN)

@@ -1,15 +1,13 @@
 """Where the probes of continuous batching go."""
 
-import dataclasses
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from tokensan.probes import Adapter, Call, Probe
 from tokensan.probes.adapters.transformers.batching import peaks
 from tokensan.probes.adapters.transformers.batching.steps import Steps
-from tokensan.probes.attaching.patching import announce
+from tokensan.probes.attaching.patching import Coverage, announce
 
 _PACKAGE = "transformers.generation.continuous_batching"
 _API, _RUNNER = f"{_PACKAGE}.continuous_api", f"{_PACKAGE}.model_runner"
@@ -31,10 +29,10 @@ def start(call: Call) -> None:
 
 def warn_if_unguarded(call: Call) -> None:
     if not (found := ADAPTER.coverage()).can_repair:
-        version = sys.modules["transformers"].__version__
-        loss = f"continuous batching is not guarded on transformers {version}"
-        missing = found.missing if found.attached else {}
-        announce(_NAME, dataclasses.replace(found, attached=[], missing=missing), [loss])
+        reason = f"transformers {sys.modules['transformers'].__version__} has no such function"
+        absent = {each.name: reason for each in ADAPTER.probes if each.name not in found.attached}
+        loss = ["continuous batching is not guarded: a bad request can fail the others"]
+        announce(_NAME, Coverage([], absent | found.missing, can_repair=False), loss)
 
 
 def _with_steps(hook: Callable[[Steps, Call], Any]) -> Callable[[Call], Any]:
@@ -78,12 +76,15 @@ def deliver(steps: Steps, call: Call) -> object:
 
 
 def _probe(name: str, module: str, path: str, *arguments: str, **hooks: Any) -> Probe:
-    return Probe(name, module, path, arguments, essential=True, **hooks)
+    # vLLM and SGLang bring older versions and never batch with them. So a function that is absent
+    # is no problem for `tokensan doctor`, and is warned of when a manager starts.
+    return Probe(name, module, path, arguments, essential=True, if_present=True, **hooks)
 
 
 ADAPTER = Adapter(
     _NAME,
     [
+        _probe("manager", _API, "ContinuousBatchingManager.start", before=warn_if_unguarded),
         _probe("start-up", _API, "ContinuousBatchingManager._get_batch_processor", after=start),
         _probe("warm-up", _API, "ContinuousBatchProcessor.warmup", around=warm_up),
         _probe("prompts", _API, "Scheduler.add_waiting_request", "state", after=prompt),
@@ -102,17 +103,3 @@ ADAPTER = Adapter(
     ],
     scheduler=lambda requests: requests,
 )
-_WARNING = Adapter(
-    _NAME,
-    [Probe("start", _API, "ContinuousBatchingManager.start", before=warn_if_unguarded)],
-)
-
-
-def attach(module: ModuleType) -> None:
-    """Attach to a version that has the cache allocators. An older one warns when it is used.
-
-    vLLM and SGLang bring older versions and never batch with them, so that is no fault of theirs.
-    """
-    _WARNING.attach()
-    if f"{_PACKAGE}.cache_allocators" in sys.modules:
-        ADAPTER.attach()

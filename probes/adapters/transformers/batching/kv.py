@@ -43,7 +43,7 @@ def zero_broken_blocks(cache: Any, request_id: str) -> set[str]:
 def _blocks(allocator: Any) -> Tensor:
     """Return the cache as [blocks, layers, values]: a block has one page for each layer."""
     values: Tensor = allocator._copy_view.view(allocator.cache_dtype)
-    return values.unflatten(1, (allocator.pages_per_block, -1))
+    return values.view(len(values), allocator.pages_per_block, -1)
 
 
 def _broken_blocks(allocator: Any, request_id: str) -> dict[int, list[int]]:
