@@ -64,7 +64,7 @@ def head_wider_than_table():
 FAULTS = {
     "added token, generate": (
         lambda: generate(llama(), [[1, V]]),
-        ("model.embed_tokens", V, "caller_supplied", "input", "generate"),
+        ("model.embed_tokens", V, "caller_supplied", "inputs", "generate"),
     ),
     "added token, training": (
         lambda: train(gpt2(), [[1, 2]], [[1, V + 1]]),

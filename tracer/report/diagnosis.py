@@ -29,6 +29,8 @@ def diagnose(incident: Incident) -> Diagnosis:
         return diagnose_origin(facts, origin)
     if facts.is_call and facts.first["event"] == Event.LOGITS and "site" in facts.first:
         return diagnose_row(facts)
+    if facts.is_call and facts.first.get("length"):
+        return diagnose_index(facts)
     if facts.is_call and incident.hops and incident.cause in (Cause.CALLER_SUPPLIED, Cause.UNKNOWN):
         return diagnose_index(facts)
     return _BY_CAUSE.get(incident.cause, _named_elsewhere)(facts)

@@ -20,6 +20,7 @@ from tokensan.tracer.write import (
     announcement,
     fallback,
     log_mark,
+    notebook,
     processors,
     supervisor_link,
     trace_file,
@@ -69,6 +70,9 @@ class _Writer:
             self._store(record, line.encode())
         if record["event"] == Event.SERVER:
             self._unprinted_facts = [stored]
+        elif admission.echo and notebook.is_interactive():
+            if words := announcement.finding(stored) or notebook.in_words(record):
+                say(f"{words}; trace in {self.config.trace_dir}")
         elif admission.echo:
             self._echo(stored)
         return record
