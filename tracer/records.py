@@ -77,6 +77,7 @@ class Event(Name):
     EMBEDDING = "embed_input_ids_out_of_range"  # also module (its name or class), caller
     INDEX = "index_out_of_range"  # in a program, at a loss, gather, scatter or the like
     DECODE = "tokenizer_decode"
+    TRAINING = "training_step_broken"  # nan_origin, sample, spread_at; `step` counts from 1
     # An index error that no probe explained: error (the exception's type), wording, request_ids.
     CRASH = "engine_crash"
 
@@ -143,6 +144,8 @@ class Cause(Name):
     MULTIMODAL_MARKER = "multimodal_marker"
     GARBAGE_VALUE = "garbage_value"
     INTEGER_WRAP = "integer_wrap"  # would read as a valid id once narrowed to 32 bits
+    NAN_LOSS = "nan_loss"  # in training: NaN or inf
+    NAN_GRADIENT = "nan_gradient"  # the same, under a finite loss
     CALLER_SUPPLIED = "caller_supplied"
     UNKNOWN = "unknown"
 

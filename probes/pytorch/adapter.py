@@ -8,13 +8,15 @@ from tokensan.probes.pytorch.context import samples
 from tokensan.probes.pytorch.embeddings import embedding, lookups
 from tokensan.probes.pytorch.embeddings.compile_cache import graphs_guarded
 from tokensan.probes.pytorch.errors import early_checks, uncaught
+from tokensan.probes.pytorch.training import attachment as training
 from tokensan.probes.sessions.adapter import Adapter
 from tokensan.tracer.settings import settings
 
 
 class PyTorchAdapter(Adapter):
     def __init__(self) -> None:
-        super().__init__("torch", [*early_checks.PROBES, *samples.PROBES, *uncaught.PROBES])
+        probes = [*early_checks.PROBES, *training.PROBES, *samples.PROBES, *uncaught.PROBES]
+        super().__init__("torch", probes)
         self._undo: contextlib.ExitStack | None = None
 
     def __call__(self, module: ModuleType | None = None) -> None:
@@ -25,6 +27,7 @@ class PyTorchAdapter(Adapter):
         self._undo.enter_context(embedding.probed())
         self._undo.enter_context(graphs_guarded())
         self._undo.enter_context(uncaught.hooks_installed())
+        self._undo.enter_context(training.probed())
         if checks_all:
             self._undo.enter_context(early_checks.CheckIndices())
         self.attach()

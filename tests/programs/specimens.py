@@ -1,11 +1,12 @@
 """Programs that know nothing of tokensan, clean and faulty, and that count their own code's runs.
 
-`python specimens.py FOLDER` imports PyTorch once, and runs each in a forked process that ends as a
+`main(FOLDER)` imports PyTorch once, and runs each in a forked process that ends as a
 script does. FOLDER gets an account of each: what it printed, how it ended, and what it had drawn.
 """
 
 import atexit
 import ctypes
+import functools
 import gc
 import hashlib
 import json
@@ -15,7 +16,6 @@ import random
 import sys
 from collections import Counter, deque
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ def specimen(incidents, **variants):
     def add(function):
         for name, arguments in variants.items() or [("", {})]:
             label = f"{function.__name__} {name}".strip().replace("_", " ")
-            SPECIMENS[label] = (lambda arguments=arguments: function(**arguments)), incidents
+            SPECIMENS[label] = functools.partial(function, **arguments), incidents
         return function
 
     return add
@@ -286,7 +286,3 @@ def main(folder):
         accounts[name] = {"pid": pid, "seen": seen}
         account.unlink()
     return (folder / "accounts.json").write_text(json.dumps(accounts))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

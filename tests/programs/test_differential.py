@@ -1,21 +1,30 @@
 """Programs do the same with and without tokensan, whether they are clean or faulty."""
 
 import json
-import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from tests.programs import specimens
+from tests.programs import specimens, trainings
+from tests.programs.training_answers import ANSWERS, assert_answer
 from tests.support import wrapped
 from tests.support.forked import forked
 from tokensan.probes import activate
+from tokensan.tracer.read.incidents import Trace
 from tokensan.tracer.records import is_hop
+
+RUN_THE_SPECIMENS = f"""
+import pathlib, sys
+sys.path.append({str(Path(__file__).parents[2])!r})
+from tests.programs import specimens, trainings
+specimens.main(pathlib.Path.cwd())
+"""
 
 
 def accounts(folder, wrap):
-    command = wrap([sys.executable, specimens.__file__, str(folder)])
+    command = wrap(wrapped.python(RUN_THE_SPECIMENS))
     done = wrapped.finish(command, folder, OMP_NUM_THREADS=1)
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "accounts.json").read_text())
@@ -44,6 +53,31 @@ def test_output_status_exception_random_state_and_runs_of_its_code_are_the_same(
     incidents = specimens.SPECIMENS[name][1]
     assert sum(map(is_hop, own)) == incidents
     assert incidents or account["seen"]["status"] == 0
+
+
+def incidents_of(name, guarded):
+    pid = guarded[0][name]["pid"]
+    return [each for each in Trace(guarded[1]) if pid in (hop["pid"] for hop in each.hops)]
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_nan_in_training_gets_its_right_answer(name, stock, guarded):
+    (incident,) = incidents_of(name, guarded)
+    assert_answer(incident, ANSWERS[name])
+    assert trainings.BROKEN in stock[name]["seen"]["output"]
+
+
+@pytest.mark.parametrize("name", trainings.CONTROLS)
+def test_training_that_is_not_reported_ends_with_finite_weights(name, stock):
+    assert stock[name]["seen"]["output"].splitlines()[-1].startswith("weights True")
+
+
+def test_the_ranks_of_ddp_share_one_incident(guarded):
+    (incident,) = incidents_of("training on two ranks", guarded)
+    assert [(hop["rank"], hop["cause"]) for hop in incident.hops] == [
+        (1, "nan_loss"),
+        (0, "nan_gradient"),
+    ]
 
 
 # The save goes on only once the test has seen the command end.

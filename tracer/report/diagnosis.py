@@ -8,6 +8,7 @@ from tokensan.tracer.records import Cause, Event
 from tokensan.tracer.report.facts import Diagnosis, Facts
 from tokensan.tracer.report.nan_origin import diagnose_origin
 from tokensan.tracer.report.program_diagnosis import diagnose_index, diagnose_row
+from tokensan.tracer.report.training import diagnose_training, is_training
 from tokensan.tracer.text import printable
 
 _OF_THE_DEVICE = ("device-side assert", "illegal memory access", "illegal address")
@@ -17,6 +18,8 @@ _NO_LOOKUP = {Event.PROMPT: "prompt_logprobs", Event.PENALTIES: "penalties"}
 def diagnose(incident: Incident) -> Diagnosis:
     """Return the incident's cause in words and what to try, safe to print."""
     facts = Facts(incident)
+    if is_training(incident):
+        return diagnose_training(incident)
     if facts.is_crash:
         return _crash(facts)
     if facts.witness.get("prompt_embeds") is True:

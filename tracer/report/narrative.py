@@ -6,6 +6,7 @@ from tokensan.tracer.policies import Policy
 from tokensan.tracer.read.history import Stop
 from tokensan.tracer.read.incidents import Incident, is_out_of_range
 from tokensan.tracer.records import OF_LOGITS, Action, Cause, Event, Outcome, Record
+from tokensan.tracer.report import training
 from tokensan.tracer.report.facts import Facts
 from tokensan.tracer.text import counted, printable
 
@@ -49,6 +50,8 @@ _STOP_REASONS: dict[str | None, str] = {
 
 
 def subject(incident: Incident, *, to_share: bool = False) -> str:
+    if training.is_training(incident):
+        return training.subject(incident)
     if incident.request_id is not None:
         return "a request" if to_share else f"request {printable(incident.request_id)}"
     if incident.origin == Event.CRASH:
@@ -63,6 +66,8 @@ def subject(incident: Incident, *, to_share: bool = False) -> str:
 
 
 def what_happened(incident: Incident) -> str:
+    if training.is_training(incident):
+        return training.what_happened(incident)
     facts = Facts(incident)
     if not incident.hops:
         return "a fault whose hops are not in this trace"
@@ -187,6 +192,8 @@ def _ranks(ranks: list[int]) -> str:
 
 
 def ending(incident: Incident) -> str:
+    if training.is_training(incident):
+        return training.ending(incident)
     facts = Facts(incident)
     sentences = _OUTCOMES.get(incident.outcome)
     sentence = sentences[facts.is_call] if sentences else printable(incident.outcome)

@@ -4,7 +4,7 @@ import textwrap
 
 from tokensan.tracer.read.incidents import Incident
 from tokensan.tracer.records import Event, Outcome
-from tokensan.tracer.report import narrative
+from tokensan.tracer.report import narrative, training
 from tokensan.tracer.report.clues import clues
 from tokensan.tracer.report.diagnosis import diagnose
 from tokensan.tracer.report.facts import Facts
@@ -55,6 +55,8 @@ def render_incident(incident: Incident, *, color: bool = False, to_share: bool =
         rows += _about_the_crash(facts, to_share)
     elif facts.is_call:
         rows += _about_the_call(facts)
+    if training.is_training(incident):
+        rows[1:] = training.rows(incident)
     rows.append(("outcome", narrative.ending(incident)))
     prose = [("note", clue) for clue in clues(incident)]
     if not to_share:
