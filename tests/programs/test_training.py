@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import math
 import tempfile
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
 
 from tests.programs import specimens, trainings
 from tests.programs.training_answers import ANSWERS, assert_answer
@@ -140,6 +142,46 @@ def test_a_nan_from_one_feature_shows_in_a_gradient_too_large_to_read_whole(plac
     run(program).has(cause="nan_gradient", operation="sqrt", row=place[0])
 
 
+def test_a_step_with_several_backward_passes_counts_once():
+    def program():
+        model = mlp()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+        def closure(batch):
+            optimizer.zero_grad()
+            (loss := model(batch).square().sum()).backward()
+            return loss
+
+        for step in (1, 2, 3):
+            optimizer.step(functools.partial(closure, features(step == 3)))
+
+    run(program).has(step=3)
+
+
+def test_ids_that_no_loader_made_are_given_no_sample():
+    def program(choose):
+        model = nn.Embedding(9, 3)
+        (ids,) = DataLoader(torch.tensor([7, 8]), 2)
+        steps(model, lambda step: (model(choose(ids)).abs() * 0).sqrt().sum(), 1)
+
+    run(lambda: program(lambda ids: ids)).has(row=0, sample=0)
+    run(lambda: program(lambda ids: ids.flip(0))).has(row=0, sample=None)
+
+
+def test_left_padding_in_float16_is_blamed_on_the_mask():
+    def program(padding):
+        model = trainings.llama(attn_implementation="eager").half()
+        attention = model.model.layers[0].self_attn
+        attention.q_proj.weight.data = 10 * torch.eye(16).half()
+        attention.k_proj.weight.data = -torch.eye(16).half()  # a score below -16 overflows the mask
+        ids, mask = torch.tensor([[3, 4], [5, 5]]), torch.tensor([[1, 1], padding])
+        steps(model, lambda step: model(ids, mask, labels=ids).loss, 1)
+
+    module = "model.layers.0.self_attn"
+    run(lambda: program([0, 1])).has(kind="masked_row", module=module, mask="attention_mask", row=1)
+    assert run(lambda: program([1, 0])).incidents == []
+
+
 def test_a_program_with_no_modules_gets_its_line():
     def program():
         holder = nn.ParameterList([torch.ones(2, 4)])
@@ -191,12 +233,13 @@ class TestOnAGpu:
     def late(self, monkeypatch):
         """The norms of a step are not there yet when its optimizer asks for them."""
 
-        def have_arrived(norms):
-            vars(norms).setdefault("asked_at", len(updates))
-            return len(updates) > norms.asked_at
+        def send(norms, tensors, send=Norms.__init__):
+            send(norms, tensors)
+            norms.sent_at = len(updates)
 
         updates = []
-        monkeypatch.setattr(Norms, "have_arrived", have_arrived)
+        monkeypatch.setattr(Norms, "__init__", send)
+        monkeypatch.setattr(Norms, "have_arrived", lambda norms: len(updates) > norms.sent_at)
         with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
             yield
 

@@ -22,7 +22,8 @@ class Progress:
     updates: int = 0
     has_gradients: bool = False  # that no update has used yet
     is_broken: bool = False  # its fault is reported, and no pass has been finite since
-    version: int | None = None  # of its first parameter, at the latest backward pass
+    runs_hooks: bool = False  # a compiled optimizer does not
+    version: int | None = None  # of its first parameter, by which its updates then show
 
     def count_update(self) -> None:
         self.updates += self.has_gradients

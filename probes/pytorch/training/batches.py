@@ -39,11 +39,18 @@ def _mark(tensor: Tensor) -> Tensor:
     return rows[:, ::stride].float().contiguous().view(torch.int32)
 
 
+def _is_a_batch(ids: Tensor) -> bool:
+    """Return whether a `DataLoader` made exactly this. `about_sample` also accepts a part."""
+    ids = ids.cpu().long()
+    made = (each for batch in samples._batches for each in batch.tensors)
+    return any(torch.equal(each.cpu().long(), ids) for each in made)
+
+
 def about_rows(tensors: Iterable[Tensor], rows: list[int]) -> dict[str, Any]:
     """Return the samples in `rows` of the first of `tensors` that came from a `DataLoader`."""
     for tensor in tensors:
         ids = _mark(tensor) if _floats([tensor]) else tensor
-        if not is_readable_ids(ids) or not ids.dim():
+        if not is_readable_ids(ids) or not ids.dim() or not _is_a_batch(ids):
             continue
         found = [samples.about_sample(ids, row * ids[0].numel(), None) for row in rows]
         if found and all(found):

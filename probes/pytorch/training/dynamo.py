@@ -42,7 +42,7 @@ def uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
 def set_module_call(call: Callable[..., Any]) -> None:
     """Replace `nn.Module.__call__`, and have Dynamo skip over it as it does over PyTorch's own."""
     replaced = torch.nn.Module.__call__
-    torch.nn.Module.__call__ = call
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
     for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
         if getattr(module := sys.modules.get(name), "unpatched_nn_module_call", None) is replaced:
             vars(module)["unpatched_nn_module_call"] = call

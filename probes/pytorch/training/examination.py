@@ -40,7 +40,9 @@ class Examination:
         self._frames = [] if backward.is_late else self._frames_of_the_program()
         self._models = models_of(self._notes) or self._models_in_variables()
         self._arguments = [each for call in self._notes.calls for each in named_tensors(call)]
-        self._batch = [held.tensor for _, held in self._arguments if held.tensor.dim()]
+        # Masks are too alike to tell one batch from another.
+        given = [held.tensor for name, held in self._arguments if "mask" not in name]
+        self._batch = [each for each in given if each.dim()]
         operands = backward.operands or graph.operands(backward.nodes, self._notes)
         self._operands = [each for each in operands if each.held.is_unchanged()]
 
@@ -72,7 +74,9 @@ class Examination:
             if "label" in name and bool((held.tensor == _IGNORE_INDEX).all())
         ]
         used = [each for each in self._operands if each.ignore_index is not None]
-        ignored = [each for each in used if bool((each.held.tensor == each.ignore_index).all())]
+        ignored = [
+            each for each in used if each.held.tensor.unique().tolist() == [each.ignore_index]
+        ]
         if ignored or (given and not used):  # compiled and fused losses show no labels
             place = self._about(ignored[0].place) if ignored else {}
             index = ignored[0].ignore_index if ignored else _IGNORE_INDEX
@@ -165,7 +169,7 @@ class Examination:
     def _made(
         self, place: Place, output: Tensor | None, is_masked: bool, *, is_exact: bool = True
     ) -> Fields:
-        found = self._about(place) | {"is_exact": is_exact}
+        found: Fields = self._about(place) | {"is_exact": is_exact}
         if output is None:
             return _origin("operation", **found)
         at = first_broken(output)
@@ -197,7 +201,6 @@ class Examination:
         return {"row": row} | self._samples([row])
 
     def _samples(self, rows: list[int], tensor: Tensor | None = None) -> Fields:
-        # Rows of token ids tell one batch from another better than labels or masks do.
         batch = self._batch if tensor is None else [tensor, *self._batch]
         return about_rows([each for each in batch if len(each) == len(batch[0])], rows)
 

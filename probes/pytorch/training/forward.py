@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C._autograd import _get_sequence_nr  # type: ignore[attr-defined]
+from torch._C._autograd import _get_sequence_nr
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.fx import traceback as fx_traceback
 
@@ -175,8 +175,9 @@ class ForwardLog:
         self.forget_used_notes()
         self._lines_left = _MAX_LINES_IN_A_ROW
         if not torch._C._are_functorch_transforms_active():
+            named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
             with reading.unobserved():
-                given = {name: _kept(each) for name, each in (*enumerate(args), *kwargs.items())}
+                given = {name: _kept(each) for name, each in named}
             self.notes.calls.append(ModelCall(weakref.ref(model), given))
             self._looks_for_autocast = _CALLS_BEFORE_AUTOCAST
 
@@ -237,7 +238,7 @@ class ForwardLog:
 
 def _kept(argument: object) -> object:
     if is_plain(argument):
-        return Held.of(argument)  # type: ignore[arg-type]
+        return Held.of(argument)
     if type(argument) in _PLAIN_VALUES:
         return argument
     if type(batch := reading.contents(argument)) is dict:

@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
     @staticmethod
     def of(node: Node, notes: Notes) -> "Place":
-        return Place(operation_of(type(node)), notes.span_of(node).module_id, line_of(node))
+        return Place(operation_of(node.__class__), notes.span_of(node).module_id, line_of(node))
 
 
 def walk(roots: Iterable[Node], first: int = 0) -> list[Node]:
@@ -95,7 +95,7 @@ class Operand(NamedTuple):
 def operands(nodes: list[Node], notes: Notes, *, small_only: bool = False) -> Iterator[Operand]:
     """Yield the operands that `nodes` saved, the earliest first."""
     for node in reversed(nodes):
-        for name in saved_names(type(node)):
+        for name in saved_names(node.__class__):
             tensor = saved(node, name) if name in _OPERANDS else None
             if tensor is None or tensor.requires_grad:
                 continue
@@ -104,7 +104,7 @@ def operands(nodes: list[Node], notes: Notes, *, small_only: bool = False) -> It
 
 
 def takes_labels(node: Node) -> bool:
-    return operation_of(type(node)) in _LABEL_LOSSES
+    return operation_of(node.__class__) in _LABEL_LOSSES
 
 
 def _ignore_index(node: Node, operand: str) -> int | None:
@@ -115,9 +115,9 @@ def _ignore_index(node: Node, operand: str) -> int | None:
 
 def is_singular(node: Node) -> bool:
     """Return whether `node` is one of those that can break a gradient under a finite loss."""
-    operation = operation_of(type(node))
+    operation = operation_of(node.__class__)
     if operation not in _SINGULAR:
-        return _is_the_programs_own(type(node))
+        return _is_the_programs_own(node.__class__)
     if operation == "pow":
         exponent = getattr(node, "_saved_exponent", 0) if _has_one_operand(node) else 0
         return type(exponent) not in (int, float) or exponent < 1

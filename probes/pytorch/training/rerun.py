@@ -20,7 +20,10 @@ from tokensan.probes.pytorch.context import reading
 from tokensan.probes.pytorch.training.forward import Held, ModelCall
 from tokensan.probes.pytorch.training.tensors import is_broken
 
-_LIBRARIES = ("abc", "builtins", "typing", "huggingface_hub", "peft", "torch", "transformers")
+_LIBRARIES = (
+    *("abc", "builtins", "typing"),
+    *("huggingface_hub", "kernels", "peft", "torch", "transformers"),
+)
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution")  # elsewhere -inf may be a mask
 _FILLS = ("empty", "new_empty", "full", "new_full", "fill", "scalar_tensor", "lift_fresh")
 
@@ -79,7 +82,7 @@ def find_birth(model: nn.Module, call: ModelCall) -> Birth | None:
 
 class _Finder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.running: list[int] = []  # the ids of the modules that the running twins stand for
         self.birth: Birth | None = None
 
@@ -89,10 +92,10 @@ class _Finder(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         was_sound = not any(is_broken(each, may_mask=True) for each in tree_leaves(args))
         result = func(*args, **(kwargs or {}))
-        output = next(iter(tree_leaves(result)), None)
+        output: Any = next(iter(tree_leaves(result)), None)
         if was_sound and is_broken(output, may_mask=name not in _PRODUCTS):
             is_masked = "softmax" in name and bool((args[0] == -math.inf).all(args[1]).any())
-            self.birth = Birth(self.running[-1], name, output.clone(), is_masked)  # type: ignore[union-attr]
+            self.birth = Birth(self.running[-1], name, output.clone(), is_masked)
         return result
 
 

@@ -40,9 +40,9 @@ def find_birth(nodes: list[Node]) -> Birth | None:
     """Return the earliest node on the way to the loss whose output is known to be broken."""
     outputs: dict[Node, Tensor] = {}
     for node in nodes:
-        for name in saved_names(type(node)):
-            if is_float(tensor := saved(node, name)) and tensor.grad_fn is not None:  # type: ignore[union-attr]
-                outputs.setdefault(tensor.grad_fn, tensor)  # type: ignore[union-attr, arg-type]
+        for name in saved_names(node.__class__):
+            if is_float(tensor := saved(node, name)) and tensor.grad_fn is not None:
+                outputs.setdefault(tensor.grad_fn, tensor)
     known: dict[Node, bool | None] = {}
     root = next(node for node in nodes if node.next_functions)
 
@@ -86,7 +86,7 @@ def _behind(start: Node, may_pass: Callable[[Node], bool]) -> list[Node]:
 
 
 def _operation(node: Node) -> str:
-    return operation_of(type(node))
+    return operation_of(node.__class__)
 
 
 def _result_of(node: Node) -> Tensor | None:

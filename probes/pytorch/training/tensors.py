@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SMALL = 1 << 14
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> TypeGuard[Tensor]:
     """Return whether `value` is a dense tensor with values, on a CPU or a GPU."""
     return (
         type(value) in (Tensor, nn.Parameter)
@@ -24,7 +24,7 @@ def is_plain(value: Any) -> bool:
     )
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: Any) -> TypeGuard[Tensor]:
     return is_plain(value) and value.dtype in _FLOATS
 
 

@@ -105,7 +105,7 @@ class Watcher:
 
     def _prepare(self, outputs: Sequence[Tensor], notes: Notes) -> Backward:
         scaler, unscaled = self.scaled or (None, None)
-        losses = outputs if scaler is None else [unscaled]
+        losses: Sequence[Any] = outputs if scaler is None else [unscaled]
         loss = Norms([each for each in losses if is_float(each) and each.numel() == 1])
         scale = None if scaler is None else Norms([scaler._scale])
         is_late = is_on_a_gpu(outputs[0]) and current_policy() is not Policy.ASSERT
@@ -148,7 +148,7 @@ class Watcher:
             held = [each for group in groups for each in group["params"] if each.requires_grad]
             found[progress] = held
             version = held[0]._version if held else None
-            if version != progress.version:  # a compiled optimizer runs no hook
+            if version != progress.version and not progress.runs_hooks:
                 progress.count_update()
             progress.version = version
         return found
@@ -221,12 +221,13 @@ class Watcher:
             self._read(self._unread.popleft())
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        # One that was made before we attached is about to use its first gradients.
+        self._optimizers.setdefault(optimizer, Progress(has_gradients=True)).runs_hooks = True
         if self._unread and not _is_capturing():
             self._read_arrived()
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        # One that was made before we attached has just used its first gradients.
-        self._optimizers.setdefault(optimizer, Progress(has_gradients=True)).count_update()
+        self._optimizers[optimizer].count_update()
         self._log.forget_used_notes()
 
 
