@@ -21,7 +21,7 @@ from tests.programs.trainings import Net, distance, fit, mlp
 from tests.support.host_reads import HostReads
 from tokensan.probes import InvalidTokenError, activate
 from tokensan.probes.pytorch.context import reading
-from tokensan.probes.pytorch.training.tensors import Norms
+from tokensan.probes.pytorch.training.tensors import Sums
 from tokensan.tracer.read.incidents import Trace
 from tokensan.tracer.read.reader import read_records
 
@@ -231,20 +231,20 @@ class TestOnAGpu:
 
     @pytest.fixture
     def late(self, monkeypatch):
-        """The norms of a step are not there yet when its optimizer asks for them."""
+        """The sums of a step are not there yet when its optimizer asks for them."""
 
-        def send(norms, tensors, send=Norms.__init__):
-            send(norms, tensors)
-            norms.sent_at = len(updates)
+        def send(sums, tensors, send=Sums.__init__):
+            send(sums, tensors)
+            sums.sent_at = len(updates)
 
         updates = []
-        monkeypatch.setattr(Norms, "__init__", send)
-        monkeypatch.setattr(Norms, "have_arrived", lambda norms: len(updates) > norms.sent_at)
+        monkeypatch.setattr(Sums, "__init__", send)
+        monkeypatch.setattr(Sums, "have_arrived", lambda sums: len(updates) > sums.sent_at)
         with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
             yield
 
     def test_a_clean_step_reads_nothing_that_has_not_arrived(self, monkeypatch):
-        monkeypatch.setattr(Norms, "have_arrived", lambda norms: False)
+        monkeypatch.setattr(Sums, "have_arrived", lambda sums: False)
         monkeypatch.setattr(reading, "unobserved", contextlib.nullcontext)
 
         def program():

@@ -147,7 +147,7 @@ def ignored_labels_in_a_loop(fault=True):
 
 
 @training(
-    "when_compiled",
+    "with_accumulation",
     in_a_loop={},
     with_accumulation={"accumulate": 2},
     when_compiled={"make": lambda: compiled(mlp())},

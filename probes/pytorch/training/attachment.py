@@ -1,6 +1,6 @@
 """Starts watching when a program creates an optimizer or calls `backward()`.
 
-A program that does neither, such as a server, imports no other module of this package.
+A program that does neither, such as a server, keeps PyTorch's own module calls.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ from torch import Tensor
 from tokensan.probes.pytorch.context import reading, stack
 from tokensan.probes.pytorch.training.forward import Notes
 from tokensan.probes.pytorch.training.graph import GradientTap, Node, Operand
-from tokensan.probes.pytorch.training.tensors import Norms
+from tokensan.probes.pytorch.training.tensors import Sums
 from tokensan.tracer.write.processors import stack_lines
 
 # A `GradScaler` halves its scale at each overflow. Below this, the scale is not what overflows.
@@ -50,9 +50,9 @@ class Caller(NamedTuple):
 @dataclass(eq=False)
 class Backward:
     notes: Notes
-    loss: Norms
-    scale: Norms | None  # of a `GradScaler`
-    is_late: bool  # its norms are read once they have arrived from the GPU
+    loss: Sums
+    scale: Sums | None  # of a `GradScaler`
+    is_late: bool  # its sums are read once they have arrived from the GPU
     updates_before: dict[Progress, int]
     # Each optimizer's parameters and the state of their gradients, until the pass has ended.
     candidates: dict[Progress, list[tuple[Tensor, object]]]
@@ -60,11 +60,11 @@ class Backward:
     nodes: list[Node] = field(default_factory=list)  # only while a broken loss is examined
     operands: list[Operand] = field(default_factory=list)
     caller: Caller | None = None
-    first_weights: tuple[list[str], Norms] | None = None  # as they were before the first update
+    first_weights: tuple[list[str], Sums] | None = None  # as they were before the first update
     optimizers: list[Progress] = field(default_factory=list)  # whose parameters got gradients
     # The parameter of each of `gradients`. The last pass must not keep its model on the GPU.
     parameter_ids: list[int] = field(default_factory=list)
-    gradients: Norms | None = None
+    gradients: Sums | None = None
 
     def step(self) -> int:
         """Return the number of the optimizer step that this pass belongs to, from 1."""

@@ -91,8 +91,8 @@ class Examination:
 
     def _broken_weights(self) -> Iterator[Fields]:
         if self._backward.first_weights is not None:
-            names, norms = self._backward.first_weights
-            for place in norms.broken():
+            names, sums = self._backward.first_weights
+            for place in sums.broken():
                 yield _origin("weight", parameter=names[place])
         for model in self._models:
             if (found := broken_weight(model, frozen_only=self._has_spread)) is not None:

@@ -70,12 +70,12 @@ def parts_to_check(gradient: Tensor) -> list[Tensor]:
 
 class _Group(NamedTuple):
     places: list[int]
-    norms: Tensor  # on the host
+    sums: Tensor  # on the host
     copied: Any  # a CUDA event, or None
 
 
-class Norms:
-    """The 1-norms of some tensors, on their way to the host. Only `read` waits for them."""
+class Sums:
+    """The sums of some tensors, on their way to the host. Only `read` waits for them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         alike: dict[tuple[torch.device, torch.dtype], list[int]] = {}
@@ -84,25 +84,27 @@ class Norms:
         self._groups = []
         for (device, dtype), places in alike.items():
             wide = torch.promote_types(dtype, torch.float32)
-            norms = torch.stack(torch._foreach_norm([tensors[at] for at in places], 1, dtype=wide))
-            copied = None
-            if device.type == "cuda":
-                norms = norms.to("cpu", non_blocking=True)
+            group, copied = [tensors[at] for at in places], None
+            if device.type == "cuda":  # the sums of magnitudes, which take one kernel for all
+                sums = torch.stack(torch._foreach_norm(group, 1, dtype=wide))
+                sums = sums.to("cpu", non_blocking=True)
                 copied = torch.cuda.current_stream(device).record_event()
-            self._groups.append(_Group(places, norms, copied))
+            else:
+                sums = torch.stack([each.sum(dtype=wide) for each in group])
+            self._groups.append(_Group(places, sums, copied))
 
     def have_arrived(self) -> bool:
         return all(each.copied is None or each.copied.query() for each in self._groups)
 
     def read(self) -> dict[int, float]:
-        """Return each tensor's norm, by its place in the list."""
-        norms: dict[int, float] = {}
+        """Return each tensor's sum, by its place in the list."""
+        sums: dict[int, float] = {}
         for group in self._groups:
             if group.copied is not None:
                 group.copied.synchronize()
-            norms.update(zip(group.places, group.norms.tolist(), strict=True))
-        return norms
+            sums.update(zip(group.places, group.sums.tolist(), strict=True))
+        return sums
 
     def broken(self) -> list[int]:
         """Return the places of the tensors that are not finite."""
-        return sorted(place for place, norm in self.read().items() if not norm < math.inf)
+        return sorted(place for place, total in self.read().items() if not math.isfinite(total))

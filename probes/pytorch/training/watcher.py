@@ -25,7 +25,7 @@ from tokensan.probes.pytorch.training.dynamo import uncompiled
 from tokensan.probes.pytorch.training.forward import ForwardLog, Notes
 from tokensan.probes.pytorch.training.models import models_of
 from tokensan.probes.pytorch.training.recording import report
-from tokensan.probes.pytorch.training.tensors import Norms, is_float, is_on_a_gpu, parts_to_check
+from tokensan.probes.pytorch.training.tensors import Sums, is_float, is_on_a_gpu, parts_to_check
 from tokensan.probes.pytorch.training.weights import named_weights
 from tokensan.tracer.policies import Policy
 from tokensan.tracer.records import Cause
@@ -106,8 +106,8 @@ class Watcher:
     def _prepare(self, outputs: Sequence[Tensor], notes: Notes) -> Backward:
         scaler, unscaled = self.scaled or (None, None)
         losses: Sequence[Any] = outputs if scaler is None else [unscaled]
-        loss = Norms([each for each in losses if is_float(each) and each.numel() == 1])
-        scale = None if scaler is None else Norms([scaler._scale])
+        loss = Sums([each for each in losses if is_float(each) and each.numel() == 1])
+        scale = None if scaler is None else Sums([scaler._scale])
         is_late = is_on_a_gpu(outputs[0]) and current_policy() is not Policy.ASSERT
         # With an optimizer to name the parameters, only the nodes that have a line are walked.
         first = notes.first_with_a_line if self._optimizers else 0
@@ -132,14 +132,14 @@ class Watcher:
         return backward
 
     def _keep_for_later(self, backward: Backward, nodes: list[graph.Node]) -> None:
-        """Keep the evidence that would be gone by the time that a GPU's norms arrive."""
+        """Keep the evidence that would be gone by the time that a GPU's sums arrive."""
         backward.caller = Caller.here()
         backward.operands = [*graph.operands(nodes, backward.notes, small_only=True)]
         if self._has_new_weights:
             self._has_new_weights = False
             models = models_of(backward.notes)
             trained = {n: w for each in models for n, w in named_weights(each) if w.requires_grad}
-            backward.first_weights = [*trained], Norms([*trained.values()])
+            backward.first_weights = [*trained], Sums([*trained.values()])
 
     def _parameters(self) -> dict[Progress, list[Tensor]]:
         found = {}
@@ -183,7 +183,7 @@ class Watcher:
                     found = [] if parameter.grad is None else parts_to_check(parameter.grad)
                     parts += found
                     backward.parameter_ids += [id(parameter)] * len(found)
-            backward.gradients, backward.candidates = Norms(parts), {}
+            backward.gradients, backward.candidates = Sums(parts), {}
         if backward.is_late:
             self._unread.append(backward)
         else:
