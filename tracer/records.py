@@ -82,6 +82,7 @@ class Event(Name):
     WEIGHT = "weight_broken"
     # kv_mismatch: position, length, layer, error, block, source, kind, owner
     KV_MISMATCH = "kv_mismatch"
+    TRAINING = "training_step_broken"  # nan_origin, sample, spread_at; `step` counts from 1
     # An index error that no probe explained: error (the exception's type), wording, request_ids.
     CRASH = "engine_crash"
 
@@ -152,6 +153,8 @@ class Cause(Name):
     MULTIMODAL_MARKER = "multimodal_marker"
     GARBAGE_VALUE = "garbage_value"
     INTEGER_WRAP = "integer_wrap"  # would read as a valid id once narrowed to 32 bits
+    NAN_LOSS = "nan_loss"  # in training: NaN or inf
+    NAN_GRADIENT = "nan_gradient"  # the same, under a finite loss
     CALLER_SUPPLIED = "caller_supplied"
     BROKEN_WEIGHT = "broken_weight"  # not finite, or all zero where the model needs it
     KV_MISMATCH = "kv_mismatch"  # a request's KV is not what its tokens give

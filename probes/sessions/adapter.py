@@ -57,6 +57,7 @@ class Adapter:
         *,
         found: Coverage | None = None,
         unguarded: Sequence[str] = (),
+        audits: bool = False,
         **options: Any,
     ) -> Session:
         """Start guarding an engine, and tell the operator what that covers.
@@ -73,6 +74,8 @@ class Adapter:
                 "logits are not checked (TOKENSAN_LOGITS is off): a broken row can give a legal id"
             )
             unguarded = [*unguarded, off]
+        if settings().audit and not audits:
+            unguarded = [*unguarded, "no request's KV is audited: this engine has no audit"]
         packages = [*(probe.module.partition(".")[0] for probe in self.probes), "torch", "triton"]
         loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
         versions = {name: str(version) for name, version in loaded.items() if version}

@@ -9,6 +9,7 @@ from tokensan.tracer.report.facts import Diagnosis, Facts
 from tokensan.tracer.report.kv_mismatch import diagnose_mismatch
 from tokensan.tracer.report.nan_origin import diagnose_origin, steps_without_an_origin
 from tokensan.tracer.report.program_diagnosis import diagnose_index, diagnose_row
+from tokensan.tracer.report.training import diagnose_training, is_training
 from tokensan.tracer.report.weights import diagnose_weight
 from tokensan.tracer.text import printable
 
@@ -19,6 +20,8 @@ _NO_LOOKUP = {Event.PROMPT: "prompt_logprobs", Event.PENALTIES: "penalties"}
 def diagnose(incident: Incident) -> Diagnosis:
     """Return the incident's cause in words and what to try, safe to print."""
     facts = Facts(incident)
+    if is_training(incident):
+        return diagnose_training(incident)
     if facts.is_crash:
         return _crash(facts)
     if facts.witness.get("prompt_embeds") is True:

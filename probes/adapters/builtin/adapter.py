@@ -117,6 +117,7 @@ class Listener:
             engine.device,
             found=Coverage([point.replace("_", " ") for point in _PROBES], {}, can_repair=True),
             model=self._model,
+            audits=True,
             max_requests=engine.config.max_num_seqs,
             vocab_size=engine.vocab_size,
             find_request=self._find,

@@ -93,6 +93,7 @@ class Worker:
             runner.device,
             model=model,
             unguarded=unguarded,
+            audits=True,
             max_requests=config.scheduler_config.max_num_seqs,
             vocab_size=self.vocab_size,
             find_request=self._book.find,
