@@ -76,6 +76,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.programs
 	$(BIN)/python -m benchmarks.nan
+	$(BIN)/python -m benchmarks.audit
 	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0
 	$(BIN)/python -m benchmarks.host_time
 
@@ -108,6 +109,7 @@ bench-gpu: $(LINKS)
 	$(FROM_CHECKOUT) -m tokensan.cli doctor --self-test
 	$(FROM_CHECKOUT) -m benchmarks.sites --device $(DEVICE)
 	$(FROM_CHECKOUT) -m benchmarks.decode --device $(DEVICE) --model random
+	$(FROM_CHECKOUT) -m benchmarks.audit --device $(DEVICE) --model random
 
 # The built-in engine: see docs/engine.md.
 .PHONY: demo bench-engine

@@ -2,13 +2,13 @@
 
     python -m benchmarks.nan [--context 8000]
 
-The NaN is planted in the logits. That is the worst case: every layer is scanned and computed again.
+The NaN is planted in the logits, so every layer is scanned and watched. Healing is off, which
+leaves the search as the only cost.
 """
 
 import argparse
 import contextlib
 import io
-import statistics
 import tempfile
 import time
 from types import SimpleNamespace
@@ -24,7 +24,7 @@ from tokensan.engine.scheduling.request import Origin, Request
 from tokensan.probes import activate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STORM_STEPS = 200
+STORM_STEPS = 100
 broken: set[str] = set()  # the requests whose logits are to be NaN
 
 
@@ -55,29 +55,31 @@ def seconds_of_a_step(engine: Engine) -> float:
 
 
 def one_diagnosis(engine: Engine, context: int) -> list[str]:
-    request = add(engine, context, 20)
+    request, prefill, search = add(engine, context, 20), 0.0, 0.0
     while not request.num_generated:
-        engine.step()
-    clean = statistics.median(seconds_of_a_step(engine) for _ in range(9))
+        prefill += seconds_of_a_step(engine)
     broken.add(request.id)
-    extra = seconds_of_a_step(engine) - clean
-    return [f"{context:,}", f"{clean * 1e3:.0f}", f"{extra * 1e3:.0f}", f"{extra / clean:.1f}"]
+    while engine.is_busy:
+        search += seconds_of_a_step(engine)
+    return [f"{context:,}", f"{prefill:.2f}", f"{search:.2f}", f"{search / prefill:.2f}"]
 
 
 def storm(engine: Engine) -> float:
     """Return a bystander's speed beside a NaN request in each step, over that beside a clean one.
 
-    The two kinds of step alternate, since the machine's speed drifts. The ration of searches
-    refills during both, so a real storm gets fewer.
+    The two kinds of step alternate in runs of ten, since the machine's speed drifts. A search
+    that a run's last step begins is counted against the storm.
     """
     add(engine, 8, 2 * STORM_STEPS)
-    clean = with_nan = 0.0
-    for _ in range(STORM_STEPS):
-        add(engine, 4, 1)
-        clean += seconds_of_a_step(engine)
-        broken.add(add(engine, 4, 1).id)
-        with_nan += seconds_of_a_step(engine)
-    return clean / with_nan
+    seconds, counts = [0.0, 0.0], [0, 0]
+    for number in range(2 * STORM_STEPS):
+        has_nan = number // 10 % 2
+        is_searching = any(each.is_hidden for each in engine.scheduler.requests.values())
+        request = add(engine, 4, 1)
+        broken.update([request.id] * has_nan)
+        seconds[has_nan or is_searching] += seconds_of_a_step(engine)
+        counts[has_nan or is_searching] += 1
+    return (seconds[0] / counts[0]) / (seconds[1] / counts[1])
 
 
 def main() -> None:
@@ -88,13 +90,15 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stderr(io.StringIO()),
-        activate("drop", folder),
+        activate("drop", folder, recover=False),
     ):
         engine = Engine(EngineConfig(MODEL, async_scheduling=False))
         costs = [one_diagnosis(engine, context) for context in contexts]
         shares = [f"{storm(engine):.2f}" for _ in range(2)]
     print(hardware(engine.device))
-    print_table("One diagnosis", ["Context", "A step, ms", "Diagnosis, ms", "In steps"], costs)
+    print_table(
+        "One diagnosis", ["Context", "Its prefill, s", "Diagnosis, s", "In prefills"], costs
+    )
     print_table(
         "A bystander's share of its speed", ["In a storm's start", "As it goes on"], [shares]
     )

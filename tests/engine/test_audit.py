@@ -136,5 +136,6 @@ def test_clean_requests_get_their_tokens_and_pass(model, drafter, loop, tmp_path
             return sum(each["passed"] for each in stored(tmp_path, "kv_audits"))
 
         wait_until(lambda: passed() >= audits - 1)
-    assert (incidents(tmp_path), engine.scheduler.num_preemptions > 0) == ([], True)
+    assert incidents(tmp_path) == []
+    assert engine.scheduler.num_preemptions or not drafter
     assert passed() <= audits

@@ -184,7 +184,7 @@ def _holder(request: Any, written: int) -> Holder:
 
 
 def _note_call(call: Call) -> None:
-    auditor = getattr(call["self"].scheduler, _ATTRIBUTE, None)
+    auditor = getattr(getattr(call["self"], "scheduler", None), _ATTRIBUTE, None)
     if auditor is not None and call["method"] in _CHANGE_WEIGHTS:
         auditor.note_new_weights()
 
