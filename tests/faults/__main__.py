@@ -9,10 +9,14 @@ import re
 import sys
 import tempfile
 
+from tests.differential.origins import BRACKETED, EXPLAINED, NAMED, WRONG
 from tests.faults import on_engine, on_sglang, on_transformers, on_vllm
 from tests.faults.score import CHECKS
+from tests.real_sglang import origin_sweep as sglang_sweep
 from tests.real_sglang.servers import forking
+from tests.real_vllm import origin_sweep as vllm_sweep
 from tests.real_vllm.engines import Engine, ForkServer
+from tests.real_vllm.rig import V2_36
 
 
 def main():
@@ -28,21 +32,33 @@ def main():
         module.score_kind(kind) for module in (on_engine, on_transformers) for kind in module.KINDS
     ]
     look_alikes = list(map(on_engine.score_look_alike, on_engine.LOOK_ALIKES))
+    origins = []
     if not options.no_vllm:
         with rigs() as run:
             scores += [run(on_vllm.score_kind, kind) for kind in on_vllm.KINDS]
             look_alikes += [run(on_vllm.score_look_alike, name) for name in on_vllm.LOOK_ALIKES]
+            origins += [row for name in vllm_sweep.FAMILIES for row in run(origins_on_vllm, name)]
         with tempfile.TemporaryDirectory() as folder, forking(folder) as start:
             scores += [on_sglang.score_kind(kind, start) for kind in on_sglang.KINDS]
+            origins += [
+                ("SGLang", name, result) for name, *_, result in sglang_sweep.results(start)
+            ]
     scores.sort(key=lambda score: score.kind.number)
 
     for score in scores if options.reports else ():
         print(f"== {score.kind.number}. {score.kind.name}, {score.where}\n{score.report}")
     tables = table_of_kinds(scores), table_of_look_alikes(look_alikes), table_of_engines(scores)
-    print(*tables, sep="\n\n")
+    print(*tables, *([table_of_origins(origins)] if origins else []), sep="\n\n")
     print(f"\n{totals(scores, look_alikes)}")
     unsound = [each for each in look_alikes if each.false_alarms or not each.occurrences]
-    return int(any(score.misses for score in scores) or bool(unsound))
+    has_wrong_origin = any(result == WRONG for *_, result in origins)
+    return int(any(score.misses for score in scores) or bool(unsound) or has_wrong_origin)
+
+
+def origins_on_vllm(name, start):
+    family = vllm_sweep.FAMILIES[name]
+    engine = start(V2_36, "drop", environment=vllm_sweep.ENVIRONMENT, **family.options())
+    return [("vLLM", name, result) for *_, result in vllm_sweep.sweep(engine, family, 6, 6)]
 
 
 def silence_children():
@@ -100,6 +116,17 @@ def table_of_engines(scores):
 def table_of_look_alikes(look_alikes):
     rows = ((each.name, each.where, each.occurrences, each.false_alarms) for each in look_alikes)
     return _markdown(("Look-alike", "Where", "Occurred", "False alarms"), rows)
+
+
+def table_of_origins(origins):
+    """Counts the rows of the origin sweeps, which are (engine, family, judgement)."""
+    counts, results = collections.Counter(origins), (NAMED, BRACKETED, EXPLAINED, WRONG)
+    families = dict.fromkeys(row[:2] for row in origins)
+    rows = (
+        [engine, name, *(counts[engine, name, each] for each in results)]
+        for engine, name in families
+    )
+    return _markdown(("Engine", "Family", *map(str.capitalize, results)), rows)
 
 
 def totals(scores, look_alikes):

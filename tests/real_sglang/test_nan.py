@@ -1,77 +1,160 @@
 """A NaN in real SGLang: its origin is found, and its KV reaches nobody."""
 
-import random
+import json
+import re
+import shutil
 
 import pytest
 
-from tests.real_sglang.servers import request
-from tests.real_vllm import checkpoints
+from tests.differential.origins import NAMED, WRONG
+from tests.real_sglang.origin_sweep import FAMILIES, PROMPT, origin_of, planted, sweep
+from tests.real_sglang.servers import bystander, request
+from tests.real_vllm import checkpoints, other_checkpoints
+from tests.support.client import page
+from tests.support.wrapped import wait_until
 
-LAYERS = 6
-PROMPT = [*range(300, 340)]
-# A checkpoint's name for a weight, and SGLang's.
-MODULES = {
-    "self_attn.k_proj": "self_attn.qkv_proj",
-    "self_attn.o_proj": "self_attn.o_proj",
-    "mlp.up_proj": "mlp.gate_up_proj",
-    "mlp.down_proj": "mlp.down_proj",
-    "input_layernorm": "input_layernorm",
-    "post_attention_layernorm": "post_attention_layernorm",
-}
-SWEEP = list(zip(random.Random(0).sample(range(LAYERS), LAYERS), MODULES, strict=True))
+KEY = "test"
+BROKEN = "model.layers.1.mlp.down_proj.weight"
 
 
-def origin(server, asked, *names):
-    assert server.run(asked)[0].status == 500
-    assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
-    (incident,) = server.trace.incidents(asked["rid"])
-    return tuple(incident["nan_origin"][name] for name in names)
+def broken(after="", **params):
+    return request(planted("weight", BROKEN) + after, **{"prompt": PROMPT, **params})
 
 
-@pytest.mark.parametrize(
-    ("layer", "module", "options"),
-    [(*place, {}) for place in SWEEP]
-    + [(*SWEEP[2], {"tp_size": 2}), (*SWEEP[3], {"drafter": "NGRAM"})],
-)
-def test_a_nan_weight_is_named(start, layer, module, options):
-    model = checkpoints.deep_with_nan(f"model.layers.{layer}.{module}.weight")
-    server = start("drop", model_path=model, **options)
-    expected = (layer, f"model.layers.{layer}.{MODULES[module]}.weight", "weight", True)
-    assert origin(server, request(), "layer", "parameter", "kind", "affects_everyone") == expected
+def administer(server, path, **body):
+    with server._open(path, body, Authorization=f"Bearer {KEY}") as response:
+        assert response.status == 200, response.read()
 
 
-@pytest.mark.parametrize(
-    ("weight", "row", "position"),
-    [("model.embed_tokens.weight", 317, 17), ("lm_head.weight", 9, 39)],
-)
-def test_a_nan_outside_the_layers_is_named(start, weight, row, position):
-    server = start("drop", model_path=checkpoints.deep_with_nan(weight, row))
-    found = origin(server, request(prompt=PROMPT), "layer", "parameter", "position")
-    assert found == (None, weight, position)
+@pytest.mark.parametrize("count", [1, pytest.param(6, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_origin_is_wrong_and_a_fault_that_repeats_is_named(start, name, count):
+    family = FAMILIES[name]
+    results = [*sweep(start("drop", **family.options()), family, seed=count, count=count)]
+    assert [each for each in results if each[2] == WRONG] == []
+    assert {result for fault, _, result in results if fault.kind != "one-off"} == {NAMED}
 
 
-def test_an_overflow_is_told_from_a_broken_weight(start):
-    def enlarge(weights):
-        for name, factor in (("gate", 20), ("up", 20), ("down", 200)):
-            weights[f"model.layers.2.mlp.{name}_proj.weight"] *= factor
+def test_weights_are_named_and_the_recomputation_is_no_request(start):
+    server = start("drop", model_path=other_checkpoints.experts(), enable_metrics=True)
 
-    server = start("drop", model_path=checkpoints.deep_with("large", enlarge), dtype="float16")
-    found = origin(server, request(prompt=PROMPT), "layer", "kind", "dtype", "parameter")
-    assert found == (2, "overflow", "float16", None)
+    def meet(name, prompt=PROMPT):
+        return origin_of(server, request(planted("weight", name), prompt))
 
-
-def test_a_one_off_nan_is_bracketed(start):
-    server = start("drop", model_path=checkpoints.deep())
-    for layer, at in enumerate(random.Random(0).sample(range(6), LAYERS - 1)):
-        asked = request(f"layer,{layer},{at}", prompt=PROMPT)
-        found = origin(server, asked, "layer", "position", "kind")
-        assert found == (layer, len(PROMPT) + at - 1, "transient")
+    fused = meet("model.layers.1.self_attn.qkv_proj.weight")
+    assert fused["checkpoint_name"] == "model.layers.1.self_attn.q_proj.weight"
+    assert fused["affects_everyone"]
+    expert = meet("model.layers.1.mlp.experts.w2_weight")
+    assert (expert["layer"], expert["expert"]) == (1, 1)
+    table = meet("model.embed_tokens.weight", [300, 301, 1, 302])
+    assert (table["parameter"], table["position"]) == ("model.embed_tokens.weight", 2)
+    head = meet("lm_head.weight")
+    assert (head["parameter"], head["position"]) == ("lm_head.weight", len(PROMPT) - 1)
+    assert len(server.trace.incidents()) == 4
+    assert server.run(request(planted("nothing")))[0].status == 200
+    counts = re.findall(r"^sglang:num_requests_total\S* (\S+)", page(server.port, "/metrics"), re.M)
+    assert sum(map(float, counts)) == 1 and "tokensan-origin" not in server.log.read_text()
 
 
 def test_a_nan_that_spread_from_a_drafts_row_is_not_put_a_layer_too_late(start):
     server = start("drop", model_path=checkpoints.deep(), drafter="NGRAM")
-    found = origin(server, request("layer,1,3"), "layer", "kind", "between")
-    assert found == (None, "unknown", ["the KV of layer 1", "the KV of layer 3"])
+    found = origin_of(server, request("layer,1,3"))
+    assert (found["layer"], found["between"]) == (None, ["the KV of layer 1", "the KV of layer 3"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *(
+            pytest.param(each, marks=pytest.mark.wide)
+            for each in ({"overlap": False}, {"tp_size": 2})
+        ),
+    ],
+)
+def test_a_recomputation_makes_way_for_clients_and_operators(start, options):
+    model = checkpoints.deep()
+    limits = {"chunked_prefill_size": 2, "max_queued_requests": 1, "max_running_requests": 1}
+    server = start("trace", model_path=model, admin_api_key=KEY, **limits, **options)
+
+    # The recomputation waits in the queue for as long as its suspect runs.
+    suspect = broken(prompt=PROMPT[:4], max_new_tokens=60, ignore_eos=True)
+    assert server.run(suspect, bystander(max_new_tokens=1))[1].status == 200
+
+    for path, body, why in (
+        ("/flush_cache", {}, "flushed"),
+        ("/update_weights_from_disk", {"model_path": model}, "weights were changed"),
+        ("/release_memory_occupation", {"tags": ["kv_cache"]}, "or released"),
+    ):
+        server.run(suspect := broken(prompt=PROMPT * 6, max_new_tokens=1))
+        administer(server, path, **body)  # with dozens of the recomputation's chunks to go
+        assert why in server.trace.incidents(suspect["rid"])[0]["nan_origin"]["missing"]
+    administer(server, "/resume_memory_occupation", tags=["kv_cache"])
+    server.run(suspect := broken(prompt=PROMPT * 6, max_new_tokens=1))
+    administer(server, "/abort_request", abort_all=True)
+    wait_until(lambda: server.trace.incidents(suspect["rid"])[0].get("nan_origin"))
+    administer(server, "/flush_cache")
+    assert "aborted" in server.trace.incidents(suspect["rid"])[0]["nan_origin"]["missing"]
+    assert server.trace.records("probe_error") == []
+    assert "tokensan-origin" not in server.log.read_text()
+
+
+def test_weights_are_checked_when_they_change(start):
+    sound = checkpoints.deep()
+    zero = checkpoints.deep_with(
+        "zero", lambda weights: [each.fill(0) for each in weights.values()]
+    )
+    server = start("drop", model_path=checkpoints.deep_with_nan(BROKEN), admin_api_key=KEY)
+
+    def status_after(model):
+        administer(server, "/update_weights_from_disk", model_path=model)
+        return server.run(bystander())[0].status
+
+    assert [status_after(sound), status_after(zero)] == [200, 500]
+    with server._open("/health") as response:
+        assert response.status == 503
+    assert status_after(sound) == 200
+    origin_of(server, broken())
+    for path in ("/release_memory_occupation", "/resume_memory_occupation"):
+        administer(server, path, tags=["weights"])
+    server.run(bystander())
+    at_load, reloaded, *_, woken = (
+        each["weight"] for each in server.trace.records("weight_broken")
+    )
+    assert (at_load["parameter"], at_load["after"]) == (BROKEN, "load")
+    assert (reloaded["defect"], reloaded["after"]) == ("all_zero", "reload")
+    assert (woken["parameter"], woken["after"]) == (BROKEN, "wake_up")
+    assert server.trace.records("probe_error") == []
+
+
+@pytest.mark.wide
+def test_stock_sglang_answers_from_weights_that_are_all_zero(start):
+    zero = checkpoints.deep_with(
+        "zero", lambda weights: [each.fill(0) for each in weights.values()]
+    )
+    (reply,) = start(model_path=zero).run(bystander())
+    assert (reply.status, set(reply.token_ids)) == (200, {0})
+
+
+@pytest.mark.wide
+def test_an_adapter_is_named(start, tmp_path):
+    name, _, path = other_checkpoints.lora(2, first_value="nan")
+    config = (path := shutil.copytree(path, tmp_path / name)) / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_type": "LORA"}))
+    server = start("drop", lora_paths=f"{name}={path}", lora_backend="torch_native")
+    (at_load,) = (each["weight"] for each in server.trace.records("weight_broken"))
+    origin = origin_of(server, request() | {"lora_path": name})
+    expected = name, "model.layers.0.self_attn.o_proj.lora_B.weight"
+    assert [(each["adapter"], each["parameter"]) for each in (at_load, origin)] == [expected] * 2
+    assert server.run(bystander())[0].status == 200
+
+
+@pytest.mark.wide
+def test_assert_stops_the_server_only_after_the_origin_is_found(start):
+    server = start("assert", model_path=checkpoints.deep(), chunked_prefill_size=16)
+    server.run(broken())
+    (record,) = server.trace.records("nan_origin")
+    assert record["nan_origin"]["parameter"] == BROKEN and server.has_crashed()
 
 
 @pytest.mark.parametrize(
@@ -92,6 +175,6 @@ def test_freed_pages_harm_no_later_request(start, policy, cache):
         server.run(request("layer,0,0", prompt=PROMPT[:20], max_new_tokens=40))
         found = server.tokens(*later())
     assert (found == expected) == bool(policy)
-    if policy:  # An fp8 cache may hide where a NaN was born.
-        assert bool(server.trace.records("nan_origin")) == (cache == "auto")
+    if policy:
+        assert server.trace.records("nan_origin")
         assert server.trace.records("probe_error") == []

@@ -28,7 +28,18 @@ from tokensan.probes import (
     contained,
     current_policy,
 )
-from tokensan.probes.adapters.sglang import checks, health, kv, offline, ranks, results, routes
+from tokensan.probes.adapters.sglang import (
+    checks,
+    health,
+    hidden_requests,
+    kv,
+    offline,
+    origins,
+    ranks,
+    results,
+    routes,
+    weight_changes,
+)
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.requests import may_overflow, misfit_of_embeds, text_of
 from tokensan.probes.adapters.sglang.scheduler import Launch, Port
@@ -50,6 +61,7 @@ class Guard:
         self.scheduler, self.vocab_size = scheduler, scheduler.model_config.vocab_size
         self.agreed_policy = self.sent_policy = current_policy()
         self.extreme: weakref.WeakSet[Any] = weakref.WeakSet()  # requests that may overflow
+        self.weights = weight_changes.WeightChanges(scheduler)
         algorithm = scheduler.spec_algorithm
         drafts_blocks = algorithm.is_dflash_family() or algorithm.is_dspark() or algorithm.is_dfly()
         self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
@@ -64,6 +76,12 @@ class Guard:
         notes = [f"with {mode}, prompts are guarded and steps only observed" for mode in modes]
         if _verifies_in_graphs(port) and not modes:
             say("SGLang's post-verify graphs are used only under the policy `trace`")
+        records = not is_copy and port.parallel.pp_rank == port.parallel.pp_size - 1
+        lacking = ["a version that tokensan does not know"] * (
+            not {*found.attached} >= _FOR_ORIGINS
+        )
+        obstacles = [*modes, *lacking, *origins.unclear_rows(scheduler)]
+        port.origins.set_up(records=records, obstacles=obstacles)
         self.session = ADAPTER.session(
             port,
             port.runner.device,
@@ -76,7 +94,7 @@ class Guard:
             steps_in_flight=port.parallel.pp_size + 1,
             max_sampled_width=scheduler.server_args.speculative_num_draft_tokens or 1,
             decodes=scheduler.is_generation,
-            is_copy=is_copy or port.parallel.pp_rank < port.parallel.pp_size - 1,
+            is_copy=not records,
         )
 
     @functools.cached_property
@@ -115,9 +133,13 @@ class Guard:
             # A step's buffer must be set up in the order of the stream that checks its ids.
             with self._forward_stream():
                 step = inside.enter_context(self._new_step(batch, is_decode))
+                if self.weights.are_in_doubt:
+                    self.weights.before_step(step, is_decode)
                 if is_decode and self.has_draft_model:
                     is_chain = self.scheduler.server_args.speculative_eagle_topk == 1
                     step.begin_drafter(step.device, decoding=is_chain)
+            if self.port.origins.open:
+                inside.enter_context(self.port.origins.launching(batch))
             yield
 
     @contextlib.contextmanager
@@ -163,7 +185,18 @@ class Guard:
             self.session.read(step)
             step.findings.read(step, lambda site: site.event == checks.DRAFTS.event)
         _check_results(step, self.scheduler, batch, result)
-        return self.session.collect(step)
+        verdicts, reqs = self.session.collect(step), self.port.reqs
+        return [each for each in verdicts if not _is_hidden(reqs.get(each.request_id or ""))]
+
+    def watch_forward(self, call: Call) -> contextlib.AbstractContextManager[None] | None:
+        return self.port.origins.watching(call) if self.port.origins.open else None
+
+    def take_output(self, call: Call) -> None:
+        if self.port.origins.open:
+            self.port.origins.take_output(call)
+
+    def make_way(self, call: Call) -> None:
+        call["recv_reqs"] = self.port.origins.make_way(call["recv_reqs"])
 
     def hide_rows(self, call: Call) -> None:
         batch = call["batch"]
@@ -251,6 +284,10 @@ class Guard:
 
 _own_verdicts = contained("a step's verdicts", Guard.own_verdicts)
 _prepare = contained("a faulty step's KV", Guard.prepare)
+
+
+def _is_hidden(req: Any) -> bool:
+    return req is not None and req in hidden_requests.ALL
 
 
 def _observed_modes(port: Port, drafts_blocks: bool) -> list[str]:
@@ -346,6 +383,12 @@ ADAPTER = Adapter("SGLang", [
     Probe("policy broadcast", f"{_PARTS}.request_receiver",
           "SchedulerRequestReceiver.recv_requests", ("local_reqs",),
           before=_hook(Guard.propose_policy), after=_hook(Guard.note_policy_sent)),
+    Probe("origins: control messages", _SCHEDULER, "Scheduler.process_input_requests",
+          ("recv_reqs",), before=_hook(Guard.make_way)),
+    Probe("origins: forward pass", "sglang.srt.model_executor.model_runner", "ModelRunner.forward",
+          ("forward_batch",), around=_hook(Guard.watch_forward), after=_hook(Guard.take_output)),
+    *hidden_requests.PROBES,
+    *weight_changes.PROBES,
     *checks.PROBES,
     *results.PROBES,
     *offline.PROBES,
@@ -353,3 +396,4 @@ ADAPTER = Adapter("SGLang", [
     *health.PROBES,
 ], scheduler=lambda port: port)
 # fmt: on
+_FOR_ORIGINS = {each.name for each in ADAPTER.probes if each.name.startswith("origins")}

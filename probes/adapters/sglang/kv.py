@@ -1,18 +1,13 @@
-"""Reads and zeroes SGLang's KV pools, and shows the examiner one request's part of them."""
+"""Reads and zeroes SGLang's KV pools."""
 
 import sys
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokensan.probes.adapters.sglang.requests import has_plain_prompt
-from tokensan.probes.diagnosis.nan.examiner import Attend, Evidence
-from tokensan.probes.diagnosis.nan.old_trail import Trail, layer_of
-
-T = TypeVar("T")
+from tokensan.probes.diagnosis.nan.cache_scan import CacheScan, scan_cache
 
 # Pools with one row a slot, by exact class: a subclass may lay its rows out in another way.
 _BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}
@@ -23,19 +18,10 @@ def srt(module: str) -> Any:
     return sys.modules[f"sglang.srt.{module}"]
 
 
-def layers_of(runner: Any) -> list[tuple[Tensor, ...]]:
-    """Return each layer's buffers, all indexed by slot first. An unknown pool has none."""
-    return _layers(runner.token_to_kv_pool)
-
-
 def _layers(pool: Any) -> list[tuple[Tensor, ...]]:
+    """Return each layer's buffers, all indexed by slot first. An unknown pool has none."""
     names = () if getattr(pool, "use_hnd", False) else _BUFFERS.get(type(pool).__name__, ())
     return [*zip(*(getattr(pool, name) for name in names), strict=True)]
-
-
-def shows_a_birth(runner: Any) -> bool:
-    """Return whether the pool can be examined. Writes to fp8 may turn an infinity into a number."""
-    return bool(layers_of(runner)) and runner.token_to_kv_pool.dtype.itemsize > 1
 
 
 def slots_of(runner: Any, req: Any) -> Tensor:
@@ -51,8 +37,11 @@ def unused_slots(runner: Any, req: Any) -> Tensor:
     """Return the slots of a request's pages that lie past its last token."""
     size, slots = runner.token_to_kv_pool_allocator.page_size, slots_of(runner, req)
     used = max(req.kv.kv_committed_len, req.extend_end or 0)
-    rest_of_page = slots[-1:, None] + 1 + torch.arange(-len(slots) % size, device=slots.device)
-    return torch.cat([slots[used : req.kv.kv_allocated_len], rest_of_page.flatten()])
+    return torch.cat([slots[used : req.kv.kv_allocated_len], _rest_of_page(slots, size)])
+
+
+def _rest_of_page(slots: Tensor, size: int) -> Tensor:
+    return (slots[-1:, None] + 1 + torch.arange(-len(slots) % size, device=slots.device)).flatten()
 
 
 class _Part(NamedTuple):
@@ -129,62 +118,20 @@ def zero_free_pages(runner: Any) -> None:
             part.zero((pages[:, None] * part.pool.page_size + offsets).flatten())
 
 
-def _read(runner: Any, buffers: tuple[Tensor, ...], slots: Tensor) -> Tensor:
-    return _entries(runner.token_to_kv_pool, buffers, slots)
+def scan(runner: Any, req: Any, length: int) -> CacheScan | None:
+    """Scan a request's KV, if the pool holds every layer of every token as it was computed.
+
+    Writes to fp8 may turn an infinity into a number.
+    """
+    pool, slots = runner.token_to_kv_pool, slots_of(runner, req)
+    layers, size = _layers(pool), runner.token_to_kv_pool_allocator.page_size
+    if not layers or pool.dtype.itemsize == 1 or size != pool.page_size or len(slots) < length:
+        return None
+    slots = torch.cat([slots[:length], _rest_of_page(slots, size)])
+    return scan_cache(range(len(layers)), lambda each: _entries(pool, layers[each], slots), length)
 
 
 def _entries(pool: Any, buffers: tuple[Tensor, ...], rows: Tensor) -> Tensor:
     entries = torch.cat([buffer[rows] for buffer in buffers], dim=-1)
     entries = entries.view(pool.dtype)  # fp8 is stored as bytes
     return entries if entries.itemsize > 1 else entries.float()
-
-
-class RequestCache(Evidence):
-    def __init__(
-        self, runner: Any, req: Any, length: int, on_every_rank: Callable[[Any], list[Any]]
-    ) -> None:
-        self._runner, self._req, self._on_every_rank = runner, req, on_every_rank
-        self._buffers, self._slots = layers_of(runner), slots_of(runner, req)[:length]
-        self._parameters = [*runner.model.named_parameters(remove_duplicate=False)]
-        self.layers, self.length = range(len(self._buffers)), length
-
-    def cache(self, layer: int) -> Tensor:
-        return _read(self._runner, self._buffers[layer], self._slots)
-
-    def parameters(self, layer: int | None) -> list[tuple[str, Tensor]]:
-        return [each for each in self._parameters if layer_of(each[0]) == layer]
-
-    def on_every_rank(self, value: T) -> list[T]:
-        return self._on_every_rank(value)
-
-    def replay(self, position: int, attend: Attend, trail: Trail) -> bool:
-        runner, req, parallel = self._runner, self._req, srt("managers.scheduler").get_parallel()
-        is_whole_model = len(self._buffers[0]) == 2 and parallel.attn_tp_size == parallel.tp_size
-        if not (is_whole_model and has_plain_prompt(req) and req.lora_id is None):
-            return False
-
-        def forward(q: Tensor, k: Tensor, v: Tensor, layer: Any, *_: Any, **__: Any) -> Tensor:
-            heads = q.view(layer.tp_q_head_num, -1), k[0], v[0]
-            return attend(layer.layer_id, *heads, layer.scaling).view(1, -1)
-
-        token = [*req.origin_input_ids, *req.output_ids][position]
-        values = [[token], [position], [position + 1], [req.kv.req_pool_idx], [0]]
-        ids, positions, lengths, rows, null_slot = torch.tensor(values, device=runner.device)
-        batches = srt("model_executor.forward_batch_info")
-        contexts = srt("model_executor.forward_context")
-        batch = batches.ForwardBatch(
-            forward_mode=batches.ForwardMode.DECODE,
-            batch_size=1,
-            input_ids=ids,
-            positions=positions,
-            req_pool_indices=rows,
-            seq_lens=lengths,
-            seq_lens_sum=position + 1,
-            out_cache_loc=null_slot,
-            capture_hidden_mode=batches.CaptureHiddenMode.NULL,
-        )
-        context = contexts.ForwardContext(attn_backend=SimpleNamespace(forward=forward))
-        with contexts.forward_context(context), trail.watching(runner.model):
-            logits = runner.model(ids, positions, batch).next_token_logits
-        trail.see("lm_head", logits.masked_fill(logits.isneginf(), 0))  # a model may mask tokens
-        return True

@@ -63,6 +63,11 @@ class Quarantine:
                     sharers.append(other)
         return sharers
 
+    def note_unpublished_nan(self, req: Any) -> None:
+        """Have a request's KV zeroed when it lets go. It has published none of it."""
+        self._has_new_nan |= req in self._with_nan  # a window may have left an earlier chunk
+        self._with_nan[req] = False
+
     def rekey(self, req: Any) -> None:
         """Keep a request that waits for its prefill from matching a distrusted prefix."""
         if self._prefixes:

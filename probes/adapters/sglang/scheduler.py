@@ -1,5 +1,6 @@
 """The guard's port to SGLang's scheduler, of which each rank has a copy."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,12 @@ from cachetools import FIFOCache
 from torch import Tensor
 
 from tokensan.probes import Request, Scheduler, Step, Verdict, blamed_parameters
-from tokensan.probes.adapters.sglang import kv
+from tokensan.probes.adapters.sglang import hidden_requests, kv
 from tokensan.probes.adapters.sglang.health import is_a_health_check
 from tokensan.probes.adapters.sglang.kv import srt
+from tokensan.probes.adapters.sglang.origins import Origins
 from tokensan.probes.adapters.sglang.quarantine import Quarantine
 from tokensan.probes.adapters.sglang.requests import describe
-from tokensan.probes.diagnosis.nan.examiner import Examiner
 
 
 @dataclass
@@ -49,8 +50,8 @@ class Port(Scheduler):
         self.steps: FIFOCache[int, Step] = FIFOCache(self.parallel.pp_size + 3)  # by `forward_iter`
         self.arriving: Any = None  # the request whose prompt is being checked
         self.delivering = Launch({}, 0, False)
-        self._examiner = Examiner(records=self.parallel.attn_tp_rank == 0)
         self.quarantine = Quarantine(scheduler, self._on_every_rank)
+        self.origins = Origins(scheduler, self.quarantine, self._on_every_rank)
         self._sharers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._to_retract: dict[Any, None] = {}  # in `settle`: the next step may be running on them
 
@@ -58,7 +59,7 @@ class Port(Scheduler):
         if (req := self._req(request_id)) is None:
             return None
         request = describe(req, self.model, self.scheduler)
-        return replace(request, is_internal=is_a_health_check(req))
+        return replace(request, is_internal=req in hidden_requests.ALL or is_a_health_check(req))
 
     def is_running(self, request_id: str) -> bool:
         req = self._req(request_id)
@@ -88,29 +89,22 @@ class Port(Scheduler):
 
     def progress(self) -> Iterator[tuple[str, int, bool]]:
         for req in self.delivering.reqs.values():
-            if not isinstance(req.finished_reason, srt("managers.scheduler").FINISH_ABORT):
+            is_aborted = isinstance(req.finished_reason, srt("managers.scheduler").FINISH_ABORT)
+            if not is_aborted and req not in hidden_requests.ALL:
                 yield req.rid, len(req.output_ids), req.finished()
-
-    def num_requests(self) -> int:
-        return sum(map(_is_live, self.reqs.values()))
 
     def evict(self, request_id: str) -> None:
         self._req(request_id).skip_radix_cache_insert = True
 
-    def all_ranks_agree(self, vote: bool) -> bool:
-        return all(self._on_every_rank(vote))
-
     def examine(self, request_id: str, verdict: Verdict) -> bool:
-        req = self._req(request_id)
-        is_readable = self.parallel.pp_size == 1 and kv.shows_a_birth(self.runner)
-        has_own_kv = req.kv.holds_kv and req not in self._sharers
-        if is_readable and has_own_kv and verdict.position is not None:
-            self._wait_for_device()
-            length = len(req.origin_input_ids) + verdict.position
-            evidence = kv.RequestCache(self.runner, req, length, self._on_every_rank)
-            evidence.inherited_tokens = req.cached_tokens if self.shares_poison(request_id) else 0
-            self._examiner.examine(verdict, evidence)
-        return False
+        shares_poison = functools.partial(self.shares_poison, request_id)
+        hidden = self.origins.begin(self._req(request_id), verdict, self._live(), shares_poison)
+        if hidden is not None:
+            self.reqs[hidden.rid] = hidden
+        return hidden is not None
+
+    def is_examining(self) -> bool:
+        return bool(self.origins.open)
 
     def shares_poison(self, request_id: str) -> bool:
         req = self._req(request_id)

@@ -4,7 +4,8 @@ import importlib
 
 from sglang_rig import absent_packages
 
-_PARTS = "loopback idling speculation caches data_parallel whole_pages faults images waves without"
+_PARTS = """loopback idling speculation caches data_parallel whole_pages faults weights images waves
+    unpinned without"""
 
 absent_packages.install()  # SGLang asks for its platform before it runs plugins.
 

@@ -1,0 +1,100 @@
+"""Has SGLang prefill requests of our own, which no client sees or pays for."""
+
+import contextlib
+import weakref
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+from tokensan.probes import Call, Probe
+from tokensan.probes.adapters.sglang.kv import srt
+from tokensan.probes.adapters.sglang.requests import has_plain_prompt
+
+ALL: weakref.WeakSet[Any] = weakref.WeakSet()
+_OTHER_INPUTS = """positional_embed_overrides multi_item_delimiter_indices token_indices_to_pool
+    decision_layout"""
+
+
+def obstacle(scheduler: Any, req: Any, length: int) -> str | None:
+    """Return why a request's first `length` tokens cannot be computed again, if they cannot."""
+    tokens, vocab_size = [*req.origin_input_ids, *req.output_ids], scheduler.model_config.vocab_size
+    has_more = any(getattr(req, name) is not None for name in _OTHER_INPUTS.split())
+    if req.beam_group is not None:
+        return "on SGLang, a beam search is not computed again"
+    if has_more or req.bidir_prefix_len >= 0 or not has_plain_prompt(req):
+        return "on SGLang, only a prompt of plain tokens is computed again, and this one has more"
+    if not (0 < length <= len(tokens) and all(0 <= each < vocab_size for each in tokens[:length])):
+        return "the tokens that led to the NaN are not all known and valid"
+    if scheduler.pause_state.paused:
+        return "generation was paused before the request could be computed again"
+    return None
+
+
+def queue(scheduler: Any, suspect: Any, length: int, name: str) -> Any:
+    """Queue and return a request with the suspect's tokens. `name` has never been used."""
+    module = srt("managers.scheduler")
+    params = type(suspect.sampling_params)(
+        max_new_tokens=int(scheduler.is_generation), temperature=0.0
+    )
+    params.normalize(None)
+    req = module.Req(
+        name,
+        "",
+        array("q", [*suspect.origin_input_ids, *suspect.output_ids][:length]),
+        params,
+        lora_id=suspect.lora_id,
+        token_type_ids=suspect.token_type_ids,
+        vocab_size=suspect.vocab_size,
+        priority=suspect.priority,
+        extra_key=name,  # under which no tier of the cache has a prefix
+    )
+    req.tokenizer, req.skip_radix_cache_insert = scheduler.tokenizer, True
+    req.defer_output = scheduler.output_streamer.defer_outputs = True  # and never released
+    req.time_stats.set_wait_queue_entry_time()
+    req.arrival_processed_tokens = scheduler.processed_tokens_counter
+    ALL.add(req)
+    module.move([req], scheduler.waiting_queue)
+    return req
+
+
+def end(scheduler: Any, req: Any) -> None:
+    if req.owner_list is not None and not req.finished():
+        req.finish_outside_step(srt("managers.scheduler").FINISH_ABORT())
+        scheduler.request_retirer.release(req, checkpoint=False)
+
+
+def are_in_a_batch(scheduler: Any) -> bool:
+    """Return whether SGLang takes itself for busy because of one, which may have ended."""
+    batches = [*filter(None, (scheduler.running_batch, scheduler.last_batch))]
+    return any(req.inflight_steps or any(req in each.reqs for each in batches) for req in ALL)
+
+
+def _silent_for_ours(send: Callable[..., None]) -> Callable[..., None]:
+    def probed(self: Any, abort_req: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+        if req not in ALL:
+            send(self, abort_req, req, *args, **kwargs)
+
+    return probed
+
+
+@contextlib.contextmanager
+def _uncounted(call: Call) -> Iterator[None]:
+    scheduler = call["self"]
+    with contextlib.ExitStack() as changes:
+        if ALL and (limit := scheduler.max_queued_requests) is not None:
+            limit += sum(req.owner_list is scheduler.waiting_queue for req in ALL)
+            changes.enter_context(mock.patch.object(scheduler, "max_queued_requests", limit))
+        yield
+
+
+_SCHEDULER = "sglang.srt.managers.scheduler"
+
+# fmt: off
+PROBES = [
+    Probe("origins: aborts", _SCHEDULER, "Scheduler.send_abort_output", ("abort_req", "req"),
+          wrap=_silent_for_ours, needs=("Req", "move")),
+    Probe("origins: queue limit", _SCHEDULER, "Scheduler._abort_on_queued_limit",
+          around=_uncounted),
+]
+# fmt: on
