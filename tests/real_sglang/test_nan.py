@@ -107,6 +107,7 @@ def test_weights_are_checked_when_they_change(start):
     server = start("drop", model_path=checkpoints.deep_with_nan(BROKEN), admin_api_key=KEY)
 
     def status_after(model):
+        administer(server, "/flush_cache?timeout=30")  # a reply may come a step before idleness
         administer(server, "/update_weights_from_disk", model_path=model)
         return server.run(bystander())[0].status
 
@@ -114,7 +115,8 @@ def test_weights_are_checked_when_they_change(start):
     with server._open("/health") as response:
         assert response.status == 503
     assert status_after(sound) == 200
-    origin_of(server, broken())
+    server.run(broken())
+    administer(server, "/flush_cache?timeout=30")
     for path in ("/release_memory_occupation", "/resume_memory_occupation"):
         administer(server, path, tags=["weights"])
     server.run(bystander())

@@ -64,6 +64,12 @@ def end(scheduler: Any, req: Any) -> None:
         scheduler.request_retirer.release(req, checkpoint=False)
 
 
+def waiting(scheduler: Any) -> list[Any]:
+    """Return those in the queue, in the same order on every rank."""
+    queued = [req for req in ALL if req.owner_list is scheduler.waiting_queue] if ALL else []
+    return sorted(queued, key=lambda req: req.rid)
+
+
 def are_in_a_batch(scheduler: Any) -> bool:
     """Return whether SGLang takes itself for busy because of one, which may have ended."""
     batches = [*filter(None, (scheduler.running_batch, scheduler.last_batch))]
@@ -83,7 +89,7 @@ def _uncounted(call: Call) -> Iterator[None]:
     scheduler = call["self"]
     with contextlib.ExitStack() as changes:
         if ALL and (limit := scheduler.max_queued_requests) is not None:
-            limit += sum(req.owner_list is scheduler.waiting_queue for req in ALL)
+            limit += len(waiting(scheduler))
             changes.enter_context(mock.patch.object(scheduler, "max_queued_requests", limit))
         yield
 

@@ -111,6 +111,9 @@ class Origins:
         messages, self._held = [*self._held, *messages] if self._held else messages, []
         for req in [each for each in self.open if each.finished() or each.owner_list is None]:
             self._give_up(req, _ABORTED)
+        for req in hidden_requests.waiting(self._scheduler):
+            if req not in self.open:  # retracted after its search, it would run again unwatched
+                hidden_requests.end(self._scheduler, req)
         for index, message in enumerate(messages):
             if (kind := type(message).__name__).startswith(_NEEDS_IDLENESS):
                 if changes_weights := kind.startswith(_CHANGES_WEIGHTS):

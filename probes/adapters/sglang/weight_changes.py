@@ -60,7 +60,9 @@ def _needed(runner: Any) -> list[str]:
     """Return the input embedding and the head. A later rank's shard may hold only unused ids."""
     if srt("managers.scheduler").get_parallel().tp_rank:
         return []
-    ends = ["lm_head"] * runner.is_generation + ["embed_tokens"]
+    # A model with tied weights may keep a head that it never loads or uses.
+    is_tied = getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False)
+    ends = ["lm_head"] * (runner.is_generation and not is_tied) + ["embed_tokens"]
     paths = dict(runner.model.named_modules())
     own = {each.removesuffix(".base_layer").rpartition(".")[2]: each for each in paths}
     return [own[each] for each in ends if each in own]
