@@ -19,7 +19,7 @@ def with_a_nan_token(start):
 def assert_one_failure(server):
     assert server.is_idle_with_no_leak() and server.trace.records("probe_error") == []
     found = [(each["cause"], each["outcome"]) for each in server.trace.incidents()]
-    assert found == [("nan_logits", "request_failed")]
+    assert found == [("broken_weight", "observed"), ("nan_logits", "request_failed")]
 
 
 def test_nothing_can_be_appended_to_a_refused_turn(start):

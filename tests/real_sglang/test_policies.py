@@ -163,8 +163,10 @@ def test_the_device_path_fails_the_same_requests_and_reads_no_tensor_on_the_host
     def play(backend):
         variables = {"TOKENSAN_BACKEND": backend, "CPU_RIG_LOG_HOST_READS": "1"}
         server = start("drop", variables=variables, drafter=drafter)
+        assert server.is_idle_with_no_leak()
+        at_load = server.log.read_text().count("host read:")  # by the check of the weights
         replies = server.run(bystander(max_new_tokens=5), request(BAD))
-        reads = server.log.read_text().count("host read:")
+        reads = server.log.read_text().count("host read:") - at_load
         replies += server.run(request("logits,nan,1", temperature=1, top_k=1))
         replies += server.run(request("layer,0,1,once", max_new_tokens=2, repetition_penalty=1e-7))
         assert server.trace.records("probe_error") == []

@@ -99,7 +99,8 @@ def test_health_follows_the_weights_and_not_the_prompts(start):
     load(with_a_nan_token())
     wait_until(lambda: health(server) == 200)
     assert [each["healthy"] for each in server.trace.records("server_health")] == [False, True]
-    assert len(server.trace.incidents()) == len(storm)
+    causes = [each["cause"] for each in server.trace.incidents()]
+    assert sorted(causes) == ["broken_weight"] * 3 + ["nan_logits"] * len(storm)
     assert server.trace.records("probe_error") == []
 
 
