@@ -113,8 +113,9 @@ def test_clean_traffic_gets_stock_tokens_and_records_nothing(start, mode, stock_
     assert [each.token_ids for each in replies[:2]] == stock_tokens[V]
     assert guarded.is_idle_with_no_leak()
     records = guarded.trace.records()
-    assert {each["event"] for each in records} == {"probes_attached"}
-    assert not any(each["missing"] or each["unguarded"] for each in records)
+    assert {each["event"] for each in records} == {"probes_attached", "server_facts"}
+    attached = guarded.trace.records("probes_attached")
+    assert not any(each["missing"] or each["unguarded"] for each in attached)
 
 
 @pytest.mark.wide
