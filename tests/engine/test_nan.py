@@ -130,7 +130,7 @@ def test_the_breaker_waits_for_the_origin(tmp_path):
 def test_an_extreme_parameter_is_not_blamed_for_the_models_nan(tmp_path):
     engine = new_engine(with_nan(tmp_path, "model.layers.2.mlp.up_proj.weight"))
     with guarded(tmp_path, "drop") as guard:
-        generate(guard(engine), SHORT | {"repetition_penalty": 1e7})
+        generate(guard(engine), SHORT | {"temperature": 1e-7})
     assert [each.cause for each in incidents(tmp_path)] == ["nan_logits"]
 
 

@@ -56,7 +56,8 @@ def test_health_follows_the_weights_and_not_the_prompts(tmp_path, runner):
         assert server.complete(bystander(max_tokens=2)).token_ids == expected
         # Our own prompts are no requests and no incidents.
         server.wait_for_metric("vllm:request_success_total", len(storm) + 3)
-    assert len(server.trace.incidents()) == len(storm) + 1
+    causes = [each["cause"] for each in server.trace.incidents()]
+    assert sorted(causes) == ["broken_weight"] * 3 + ["nan_logits"] * (len(storm) + 1)
     assert [each["healthy"] for each in server.trace.records("server_health")] == [False, True]
     assert "/health answered 503" in server.trace.explain()
     checks.assert_guard_is_sound(server.trace)

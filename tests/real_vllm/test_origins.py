@@ -71,8 +71,11 @@ FURTHER = {
 }
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(6, marks=pytest.mark.wide)])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [(name, 1) for name in FAMILIES if "hybrid" not in name]  # its kernels are slow to interpret
+    + [pytest.param(name, 6, marks=pytest.mark.wide) for name in FAMILIES],
+)
 def test_no_origin_is_wrong_and_a_fault_that_repeats_is_named(start, name, count):
     family = FAMILIES[name]
     engine = start(V2_36, "drop", ENVIRONMENT, **family.options())

@@ -28,6 +28,7 @@ from tokensan.probes import (
 from tokensan.probes.adapters.builtin.audits import Auditor
 from tokensan.probes.adapters.builtin.origins import Origins
 from tokensan.probes.attaching.patching import Coverage
+from tokensan.tracer.parameters import extreme_parameters
 from tokensan.tracer.settings import settings
 
 OUTPUT_IDS = Site(Event.ASYNC_OUTPUT, "Runner._update_async_output_token_ids")
@@ -222,7 +223,8 @@ class Listener:
 
 
 def _may_overflow(params: Any) -> bool:
-    return bool(params.temperature not in (0, 1) or params.repetition_penalty != 1)
+    """Return whether the temperature is extreme. The engine bounds the other parameters."""
+    return bool(params.temperature and extreme_parameters({"temperature": params.temperature}))
 
 
 def _details(request: Any, model: str) -> dict[str, Any]:
