@@ -9,8 +9,15 @@ from tests.support.traces import assemble
 from tests.support.wrapped import stored, wait_until
 from tokensan.engine.scheduling.request import Origin
 from tokensan.probes import InvalidTokenError
+from tokensan.probes.diagnosis.audit import audits
 
 EVERY = {"TOKENSAN_AUDIT": "1"}
+
+
+@pytest.fixture(autouse=True)
+def counts_are_written_at_once(monkeypatch):
+    """Or they would land in the trace of a later test."""
+    monkeypatch.setattr(audits, "_SECONDS_BETWEEN_COUNTS", 0)
 
 
 def body(number, **fields):
@@ -122,8 +129,8 @@ def test_assert_stops_the_engine(model, tmp_path):
     assert [each.outcome for each in incidents(tmp_path)] == ["raised"]
 
 
-@pytest.mark.parametrize(("share", "audits"), [("1", 40), ("0.25", 10)])
-def test_clean_requests_get_their_tokens_and_pass(model, drafter, loop, tmp_path, share, audits):
+@pytest.mark.parametrize(("share", "count"), [("1", 40), ("0.25", 10)])
+def test_clean_requests_get_their_tokens_and_pass(model, drafter, loop, tmp_path, share, count):
     bodies = [body(n % 7, temperature=n % 2, seed=n, max_tokens=1 + n % 20) for n in range(40)]
     tight = {"max_num_batched_tokens": 24, "num_blocks": 14, "max_model_len": 96, **loop}
     greedy = slice(None, None, 2) if drafter else slice(None)  # drafts use up other random numbers
@@ -135,7 +142,7 @@ def test_clean_requests_get_their_tokens_and_pass(model, drafter, loop, tmp_path
         def passed():
             return sum(each["passed"] for each in stored(tmp_path, "kv_audits"))
 
-        wait_until(lambda: passed() >= audits - 1)
+        wait_until(lambda: passed() >= count - 1)
     assert incidents(tmp_path) == []
     assert engine.scheduler.num_preemptions or not drafter
-    assert passed() <= audits
+    assert passed() <= count

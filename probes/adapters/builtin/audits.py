@@ -118,10 +118,17 @@ class Auditor:
             return Layer(_entries(audit.live[layer]), _entries(caches[layer][slots]))
 
         def pool(layer: int) -> Iterator[tuple[Entries, Callable[[int], Any]]]:
+            for other in self._engine.scheduler.running:
+                self._note_holder(
+                    other, self._running[other].request if other in self._running else other
+                )
             for start in range(0, len(caches[layer]), _AT_ONCE):
 
                 def place(slot: int, start: int = start) -> tuple[int, int] | None:
-                    return None if (start + slot) // size in own else divmod(start + slot, size)
+                    block, offset = divmod(start + slot, size)
+                    # A slot that nobody has written holds whatever was in that memory before.
+                    is_anothers = block not in own and self._holders.has_written(block, offset)
+                    return (block, offset) if is_anothers else None
 
                 yield _entries(caches[layer][start : start + _AT_ONCE]), place
 
@@ -139,10 +146,6 @@ class Auditor:
         known = {"block": audit.blocks[index], "source": None if request.was_preempted else source}
         if found.copy_at is None:
             return known
-        for other in self._engine.scheduler.running:
-            self._note_holder(
-                other, self._running[other].request if other in self._running else other
-            )
         block, offset = found.copy_at
         return known | self._holders.whose(block, offset, _holder(request, 0), index)
 

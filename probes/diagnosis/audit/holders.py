@@ -19,13 +19,18 @@ class Holders:
         """Note a request's blocks, each with its first position."""
         self._last.update({block: (holder, start) for block, start in blocks})
 
+    def has_written(self, block: Hashable, offset: int) -> bool:
+        """Return whether the block's last holder is known, and has written this slot."""
+        holder, start = self._last.get(block, (None, 0))
+        return holder is not None and start + offset < holder.num_tokens
+
     def whose(
         self, block: Hashable, offset: int, victim: Holder, hash_index: int
     ) -> dict[str, str | None]:
         """Return the `kind` and `owner` of a mismatch whose values also lie in this slot."""
-        holder, start = self._last.get(block, (None, 0))
-        if holder is None or start + offset >= holder.num_tokens:
+        if not self.has_written(block, offset):
             return {"kind": "foreign", "owner": None}
+        holder, _ = self._last[block]
         prefix = victim.hashes[hash_index : hash_index + 1]
         is_a_sharer = bool(prefix) and holder.hashes[hash_index : hash_index + 1] == prefix
         if is_a_sharer or holder.request_id == victim.request_id:  # one more copy of the fault
