@@ -57,7 +57,7 @@ def main():
 
 def origins_on_vllm(name, start):
     family = vllm_sweep.FAMILIES[name]
-    engine = start(V2_36, "drop", environment=vllm_sweep.ENVIRONMENT, **family.options())
+    engine = start(V2_36, "drop", environment=vllm_sweep.environment_of(family), **family.options())
     return [("vLLM", name, result) for *_, result in vllm_sweep.sweep(engine, family, 6, 6)]
 
 

@@ -181,6 +181,7 @@ DEPLOYMENTS = {
     "device path, EAGLE": Deployment(
         lambda: {"drafter": "eagle", "drafts": 2}, {"tokens", "drafts"}, environment=DEVICE_PATH
     ),
+    "every request audited": Deployment(dict, {"tokens"}, environment={"TOKENSAN_AUDIT": "1"}),
     "two stages": Deployment(lambda: {"pipeline_parallel_size": 2}, {"tokens"}),
     "synchronous, window": Deployment(
         lambda: {"model": other_checkpoints.windowed(), "async_scheduling": False},

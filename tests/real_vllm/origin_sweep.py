@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.differential.origins import Planted, judge
 from tests.real_vllm import checks, other_checkpoints
-from tests.real_vllm.rig import COMPILED
+from tests.real_vllm.rig import COMPILED, DEVICE_PATH
 from tests.real_vllm.traffic import bystander, victim
 
 INSIDE = "tests.real_vllm.inside.nan"
@@ -103,6 +103,11 @@ FAMILIES = {
         lambda: {"lora": other_checkpoints.lora(1)},
     ),
 }
+
+
+def environment_of(family):
+    """Only the Triton kernels can be captured in a graph."""
+    return ENVIRONMENT | ({} if family.options().get("enforce_eager", True) else DEVICE_PATH)
 
 
 def faults_of(family, seed, count):

@@ -5,9 +5,9 @@ import pytest
 from tests.differential.origins import NAMED, WRONG
 from tests.real_vllm import checks, other_checkpoints
 from tests.real_vllm.origin_sweep import (
-    ENVIRONMENT,
     FAMILIES,
     PROMPT,
+    environment_of,
     origins_of,
     plant,
     sweep,
@@ -78,7 +78,7 @@ FURTHER = {
 )
 def test_no_origin_is_wrong_and_a_fault_that_repeats_is_named(start, name, count):
     family = FAMILIES[name]
-    engine = start(V2_36, "drop", ENVIRONMENT, **family.options())
+    engine = start(V2_36, "drop", environment_of(family), **family.options())
     results = sweep(engine, family, seed=count, count=count)
     assert [each for each in results if each[2] == WRONG] == []
     assert {result for fault, _, result in results if fault.kind != "one-off"} == {NAMED}

@@ -14,6 +14,19 @@ _USUAL_PARTS = {
 
 
 class FusedWeights(Weights):
+    def __init__(self, runner: Any, model: nn.Module) -> None:
+        super().__init__(model)
+        self._runner = runner
+
+    def head(self) -> Fields | None:
+        """Describe the layer that makes the logits, and its weight if that is broken."""
+        modules = self.model.named_modules(remove_duplicate=False)
+        inside = [each for each in modules if "lm_head" in each[0].split(".")]
+        if not inside:
+            return None
+        dtype = str(self._runner.model_config.dtype).removeprefix("torch.")
+        return {"module": inside[0][0], "dtype": dtype, **(self.broken_in(inside) or {})}
+
     def describe(self, path: str, module: nn.Module, name: str, weight: Tensor) -> Fields:
         fields = super().describe(path, module, name, weight)
         path = path.removesuffix(".base_layer")  # inside a layer that takes adapters

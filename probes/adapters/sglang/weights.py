@@ -13,8 +13,8 @@ from tokensan.probes.diagnosis.weights import Fields, is_finite, is_readable
 class ModelWeights(FusedWeights):
     def __init__(self, runner: Any, lora_id: str | None = None) -> None:
         """With `lora_id`, that adapter's weights count as the model's."""
-        super().__init__(runner.model)
-        self._runner, self._lora_id = runner, lora_id
+        super().__init__(runner, runner.model)
+        self._lora_id = lora_id
 
     def broken_in(self, modules: Iterable[tuple[str, nn.Module]]) -> Fields | None:
         modules = [*modules]
@@ -35,15 +35,6 @@ class ModelWeights(FusedWeights):
         routed = range(getattr(module, "_num_global_routed", 0))
         local_of = getattr(module, "_map_global_expert_id_to_local_expert_id", lambda _: None)
         return next((each for each in routed if local_of(each) == local), None)
-
-    def head(self) -> Fields | None:
-        """Describe the layer that makes the logits, and its weight if that is broken."""
-        modules = self.model.named_modules(remove_duplicate=False)
-        inside = [each for each in modules if "lm_head" in each[0].split(".")]
-        if not inside:
-            return None
-        dtype = str(self._runner.model_config.dtype).removeprefix("torch.")
-        return {"module": inside[0][0], "dtype": dtype, **(self.broken_in(inside) or {})}
 
 
 def broken_in_adapter(adapter: Any) -> list[str]:

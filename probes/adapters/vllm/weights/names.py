@@ -16,8 +16,8 @@ adapter_names: dict[int, str] = {}  # by id, as this worker has loaded them
 class ModelWeights(FusedWeights):
     def __init__(self, runner: Any, adapter_id: int | None = None) -> None:
         """With `adapter_id`, that adapter's weights count as the model's."""
-        super().__init__(runner.get_model())
-        self._runner, self._adapter_id = runner, adapter_id
+        super().__init__(runner, runner.get_model())
+        self._adapter_id = adapter_id
 
     def tensors_of(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         yield from super().tensors_of(module)
@@ -41,15 +41,6 @@ class ModelWeights(FusedWeights):
         if places is None:
             return local
         return places.tolist().index(local) if local in places else None
-
-    def head(self) -> Fields | None:
-        """Describe the layer that makes the logits, and its weight if that is broken."""
-        modules = self.model.named_modules(remove_duplicate=False)
-        inside = [each for each in modules if "lm_head" in each[0].split(".")]
-        if not inside:
-            return None
-        dtype = str(self._runner.model_config.dtype).removeprefix("torch.")
-        return {"module": inside[0][0], "dtype": dtype, **(self.broken_in(inside) or {})}
 
     def _slot(self) -> int | None:
         if self._adapter_id is None:
