@@ -20,6 +20,16 @@ def counts_are_written_at_once(monkeypatch):
     monkeypatch.setattr(audits, "_SECONDS_BETWEEN_COUNTS", 0)
 
 
+@pytest.fixture(
+    params=[
+        "draft_model",
+        *(pytest.param(each, marks=pytest.mark.wide) for each in (None, "eagle", "ngram")),
+    ]
+)
+def drafter(request, drafters):
+    return drafters[request.param]
+
+
 def body(number, **fields):
     return BYSTANDER | {"prompt": prompt(number), "max_tokens": 8, **fields}
 

@@ -90,8 +90,9 @@ def test_a_speculative_step_passes_every_point_in_order(model):
     generate(engine, BYSTANDER | {"presence_penalty": 1})
     second_step = seen[seen.index("step_begin", 1) : seen.index("after_delivery") + 1]
     assert second_step.pop(1) == "output_ready"  # of the first step
-    others = [point for point in hooks.POINTS if point not in ("output_ready", "crash")]
-    assert [*dict.fromkeys(second_step), seen[-2]] == others
+    others = ("output_ready", "release", "outputs", "request_end", "crash")
+    assert [*dict.fromkeys(second_step)] == [each for each in hooks.POINTS if each not in others]
+    assert seen[-4:] == ["release", "request_end", "after_delivery", "outputs"]
 
 
 def test_a_nan_fails_its_own_request_and_poisons_no_other(model, drafter, loop):
