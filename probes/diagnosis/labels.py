@@ -13,7 +13,10 @@ BROKEN_LOGITS: dict[int, Cause] = {
     Health.INFINITE: Cause.NAN_LOGITS,
     Health.NAN: Cause.NAN_LOGITS,
 }
-_OF_A_STATE: dict[str, Cause] = {Event.WEIGHT: Cause.BROKEN_WEIGHT}
+_OF_A_STATE: dict[str, Cause] = {
+    Event.WEIGHT: Cause.BROKEN_WEIGHT,
+    Event.KV_MISMATCH: Cause.KV_MISMATCH,
+}
 _READ_THE_PROMPT = (Role.PROMPT, Role.INPUT, Role.NEXT_TOKEN, Role.PENALTY)
 
 

@@ -59,6 +59,8 @@ class Stock:
 
 
 class Differential:
+    sharer = "plain"  # the feature of the request that takes the faulty one's prefix
+
     def __init__(self, deployment, stock, seed=0):
         self.waves = {}
         self.seen = set()  # features of the server that a reply has shown at work
@@ -124,7 +126,7 @@ class Differential:
         wave = [
             neighbour,
             faulty | {"join": 1},
-            self._asked("sharer", "plain", [*prompt[:36], 9], salt, join=1 + delay),
+            self._asked("sharer", self.sharer, [*prompt[:36], 9], salt, join=1 + delay),
             *(self._asked("joiner", "plain", [700 + n], salt, join=n + delay) for n in (3, 5, 7)),
         ]
         served = self._serve(server, wave, _expected(fault, feature))

@@ -67,7 +67,9 @@ _BAD_ID, _RANK = f"sampled,{V},1", "@rank,1"
 _DRAFTS, _RANKS = frozenset({"drafts"}), frozenset({"ranks"})
 FAULTS = {
     "bad sampled id": Fault(_fails("sampler_out_of_range"), _BAD_ID, meets=("session",)),
-    "bad prompt id": _of_a_prompt(_fails("caller_supplied"), fields={"last_id": -5}),
+    "bad prompt id": _of_a_prompt(
+        _fails("caller_supplied"), fields={"last_id": -5}, meets=("session",)
+    ),
     "bad id in a published chunk": _of_a_prompt(
         _fails("placeholder_leak"), f"input,-1,{_at(21)}", meets=("plain",)
     ),

@@ -141,3 +141,19 @@ def test_a_promise_breaks_without_each_defence(start, stock, defence):
     broken += test.untruths(server)
     print(*broken, sep="\n")
     assert broken and not server.trace.records("probe_error")
+
+
+@pytest.mark.parametrize("is_guarded", [True, pytest.param(False, marks=pytest.mark.wide)])
+def test_a_beam_search_on_a_substitutes_kv_fails_rather_than_go_wrong(
+    start, stock, monkeypatch, is_guarded
+):
+    """It cannot be computed again."""
+    monkeypatch.setattr(Differential, "sharer", "beams")
+    without = {} if is_guarded else {"TAKEN_OUT": json.dumps({f"{_STEP}.condemn": None})}
+    fault = "bad id in a published chunk"
+    _, server, broken = _wave_of(start, stock, _BEAMS, fault, ["plain"], "drop", **without)
+    assert [(each.what[:6], each.what.endswith("failed")) for each in broken] == [
+        ("sharer", is_guarded)
+    ]
+    causes = [each["cause"] for each in server.trace.incidents("sharer")]
+    assert (causes, server.trace.records("probe_error")) == (["kv_mismatch"] * is_guarded, [])

@@ -50,6 +50,9 @@ from tokensan.tracer.records import Action
 from tokensan.tracer.write.writer import say
 
 _check_results = contained("a step's results", results.check)
+_SHARED_KV = Site(Event.KV_MISMATCH, "Scheduler.process_batch_result")
+_INHERITED = dict.fromkeys(("position", "length", "layer", "error", "block", "owner"))
+_INHERITED |= {"source": "prefix_cache", "kind": "wrong_token"}
 _PROMPT = Site(Event.PROMPT, "Scheduler._add_request_to_queue")
 
 
@@ -69,6 +72,7 @@ class Guard:
         found = ADAPTER.coverage()
         modes = _observed_modes(port, drafts_blocks)
         self.only_observes = bool(modes)
+        self.of_sharers: list[Verdict] = []  # in the step that is being delivered
         self.verdicts: FIFOCache[int, list[Verdict]] = FIFOCache(port.steps.maxsize)
         is_copy = port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0
         is_first = not is_copy and port.parallel.pp_rank == 0
@@ -150,15 +154,21 @@ class Guard:
         outside, port.delivering, step.memo.result = port.delivering, step.memo, call["result"]
         try:
             verdicts = [_prepare(self, verdict, batch) or verdict for verdict in verdicts]
+            verdicts += self.of_sharers
             with self.session.delivery(step, verdicts):
                 yield
         finally:
-            port.delivering, step.memo.result = outside, None
+            port.delivering, step.memo.result, self.of_sharers = outside, None, []
 
     def prepare(self, verdict: Verdict, batch: Any) -> Verdict:
         """Do for a verdict what the ledger leaves to the engine, and return it for the ledger."""
         port, request_id = self.port, verdict.request_id or ""
-        recomputed = port.isolate(verdict, batch) if verdict.needs_quarantine else []
+        recomputed = []
+        for sharer in port.isolate(verdict, batch) if verdict.needs_quarantine else ():
+            if port.retry(sharer) is not None:
+                recomputed.append(sharer)
+            elif not verdict.saw_nan:  # a NaN would fail it anyway
+                self._condemn(port.steps[batch.forward_iter], sharer)
         is_spoilt = verdict.spoils_step and request_id not in port.delivering.retried
         if is_spoilt and port.is_running(request_id):
             port.evict(request_id)
@@ -168,6 +178,13 @@ class Guard:
         for each in recomputed:
             self.session.note_recomputed(each, self.scheduler.forward_ct)
         return verdict
+
+    def _condemn(self, step: Step, request_id: str) -> None:
+        """Fail a request that holds a substitute's KV, and cannot be computed again."""
+        others, step.verdicts = step.verdicts, []
+        step.condemn(_SHARED_KV, request_id, kv_mismatch=_INHERITED)
+        self.of_sharers += step.verdicts
+        step.verdicts = others
 
     def withhold_from_grammars(self, call: Call) -> None:
         """A verify step has grammars read the tokens of the step before it, ahead of delivery."""

@@ -113,7 +113,7 @@ class Port(Scheduler):
         return any(self._on_every_rank(is_broken or req in self._sharers))
 
     def isolate(self, verdict: Verdict, batch: Any) -> list[str]:
-        """Keep a step's wrong KV from other requests. Return those that are computed again for it.
+        """Keep a step's wrong KV from other requests. Return those that hold it already.
 
         The ledger asks only for running requests, but one that has ended leaves its KV behind.
         """
@@ -126,7 +126,7 @@ class Port(Scheduler):
             start = len(req.origin_input_ids) + len(req.output_ids) - 1
         sharers = self.quarantine.isolate(req, start, verdict.saw_nan, self._live())
         self._sharers.update(sharers if verdict.saw_nan else ())
-        return [other.rid for other in sharers if self.retry(other.rid) is not None]
+        return [other.rid for other in sharers]
 
     def retry(self, request_id: str) -> int | None:
         req = self._req(request_id)
