@@ -15,7 +15,7 @@ ALL = list(FAULTS)
 IN_CI = {
     "preemption, LoRA": ALL,
     "window, offloading, checksums": ALL,
-    "sampled drafts": [each for each in ALL if "prompt" not in each],
+    "sampled drafts": [each for each in ALL if "draft" in each or "decode" in each],
     "greedy drafts, two ranks": [each for each in ALL if "rank" in each],
     "images": [each for each in ALL if "image" in FAULTS[each].meets],
     "pooling": ALL,

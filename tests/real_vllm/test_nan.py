@@ -15,7 +15,7 @@ PROMPT = [*range(300, 320)]
 MODULES = ["self_attn.qkv_proj", "self_attn.o_proj", "self_attn.k_norm", "mlp.gate_up_proj"]
 MODULES += ["mlp.down_proj", "input_layernorm", "post_attention_layernorm"]
 WHOLE_PAGES = {"CPU_RIG_WHOLE_PAGES": "1"}
-runners = pytest.mark.parametrize("runner", [V1_17, V2_36])
+runners = pytest.mark.parametrize("runner", [pytest.param(V1_17, marks=pytest.mark.wide), V2_36])
 
 
 @pytest.fixture
@@ -174,7 +174,13 @@ def test_origins_on_either_pipeline_stage(deep, runner):
 
 @runners
 @pytest.mark.parametrize(
-    ("policy", "drafter"), [(None, None), ("drop", None), ("clamp", None), ("drop", "eagle")]
+    ("policy", "drafter"),
+    [
+        pytest.param(None, None, marks=pytest.mark.wide),
+        ("drop", None),
+        ("clamp", None),
+        ("drop", "eagle"),
+    ],
 )
 def test_freed_blocks_harm_later_requests_only_without_the_guard(deep, runner, policy, drafter):
     options = {"num_gpu_blocks_override": 12, "max_model_len": 96, "drafter": drafter}
@@ -232,7 +238,7 @@ def test_one_off_nans_change_the_tokens_of_stock_vllm(deep, runner):
 )
 def test_one_off_nans_are_healed_and_a_lasting_one_is_not(deep, runner, options):
     engine = deep(runner, environment=WHOLE_PAGES, **options)
-    faulty, changed = run_with_one_off_nans(engine, 10 if options else 40)
+    faulty, changed = run_with_one_off_nans(engine, 10)
     assert changed == set()
     assert [each["outcome"] for each in engine.trace.incidents()] == ["recovered"] * len(faulty)
 

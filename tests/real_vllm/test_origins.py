@@ -62,6 +62,7 @@ def graphs_are_used_again_afterwards(engine):
     assert engine.call(replays) >= before + 3
 
 
+SLOW_TO_START = ("hybrid", "Llama, compiled")
 FURTHER = {
     "Llama, with a drafter": a_fused_weight_has_its_checkpoints_name,
     "Llama, compiled": graphs_are_used_again_afterwards,
@@ -73,7 +74,7 @@ FURTHER = {
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [(name, 1) for name in FAMILIES if "hybrid" not in name]  # its kernels are slow to interpret
+    [(name, 1) for name in FAMILIES if not name.startswith(SLOW_TO_START)]
     + [pytest.param(name, 6, marks=pytest.mark.wide) for name in FAMILIES],
 )
 def test_no_origin_is_wrong_and_a_fault_that_repeats_is_named(start, name, count):
