@@ -20,5 +20,6 @@ def test_a_prompt_that_faults_ends_with_an_error_and_the_others_are_kept(start, 
     engine = start(runner, "drop", model=model)
     first, failed, last = engine.call("beam_search", prompts=[CLEAN[0], FAULTY, CLEAN[1]])
     assert ([first, last], failed) == (expected, [(FAULTY, "error")])
-    assert [each["outcome"] for each in engine.trace.incidents()] == ["request_failed"]
+    at_load, of_the_request = engine.trace.incidents()
+    assert (at_load["cause"], of_the_request["outcome"]) == ("broken_weight", "request_failed")
     checks.assert_guard_is_sound(engine.trace)
