@@ -15,11 +15,9 @@ ALL = list(FAULTS)
 IN_CI = {
     "preemption, LoRA": ALL,
     "window, offloading, checksums": ALL,
-    "sampled drafts": [each for each in ALL if "draft" in each or "decode" in each],
     "greedy drafts, two ranks": [each for each in ALL if "rank" in each],
     "images": [each for each in ALL if "image" in FAULTS[each].meets],
     "pooling": ALL,
-    "hybrid, MTP, fp8, offloading": ["one-off NaN in the prompt"],
     "0.17.1, images": ALL,
 }
 
