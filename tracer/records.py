@@ -99,7 +99,7 @@ class Event(Name):
     # unguarded (sentences), versions, untested (engines and their versions), model
     PROBES = "probes_attached"
     HEALTH = "server_health"  # healthy: whether /health answers 200 from now on
-    AUDITS = "kv_audits"  # passed, skipped: counts since the last such record
+    AUDITS = "kv_audits"  # passed, skipped, largest_error: since the last such record
     POLICY_SWITCH = "policy_switch"  # previous
     PROBE_ERROR = "probe_error"  # probe, error (the exception's type)
     # site, site_severity, count: records counted and not written; calls: the incidents among them

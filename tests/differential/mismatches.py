@@ -4,7 +4,10 @@ import random
 from typing import NamedTuple
 
 KINDS = ("foreign", "shifted", "wrong_token", "unknown")
+SOURCES = ("computed", "prefix_cache", "offload")
 BLOCK, PROMPT_LENGTH = 16, 52
+OTHER_ID = 7
+NO_COPY = 1.04  # times a twin's values: those of its id, but no longer the twin's own
 
 
 class Corruption(NamedTuple):
@@ -13,8 +16,18 @@ class Corruption(NamedTuple):
     length: int
     layer: int | None  # None for all
 
-    def expected(self):
-        return self.kind, self.position, self.length, self.layer or 0
+    def expected(self, ranks=1):
+        """No rank alone can tell which id a value is of."""
+        kind = "unknown" if self.kind == "wrong_token" and ranks > 1 else self.kind
+        return kind, self.position, self.length, self.layer or 0
+
+    def donor(self, own, other):
+        """The prompt of the request that has the wrong values, and their first position in it."""
+        if self.kind == "wrong_token":
+            return [*own[: self.position], OTHER_ID, *own[self.position + 1 :]], self.position
+        if self.kind == "shifted":
+            return own, (self.position + BLOCK) % (3 * BLOCK)
+        return other, self.position
 
 
 def corruptions(seed, count, layers, kinds=KINDS):
@@ -36,3 +49,13 @@ def prompt(seed):
 
 def summary(mismatch):
     return tuple(mismatch[name] for name in ("kind", "position", "length", "layer"))
+
+
+def assert_found(incidents, faults, source, ranks, outcomes):
+    """Fault number n was planted in the request "rn", and its donor was "rn-other"."""
+    found = [each["kv_mismatch"] for each in incidents]
+    assert [*map(summary, found)] == [each.expected(ranks) for each in faults], found
+    owners = [f"r{n}-other" if each.kind == "foreign" else None for n, each in enumerate(faults)]
+    assert [each["owner"] and each["owner"].partition("@")[0] for each in found] == owners, found
+    assert {each["source"] for each in found} == {source}, found
+    assert [each["outcome"] for each in incidents] == outcomes, incidents

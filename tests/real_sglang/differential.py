@@ -27,7 +27,7 @@ _BESIDE_SAMPLING = (
     "top_logprobs_num",
     "token_ids_logprob",
 )
-_OF_THE_TEST = ("name", "fault", "join", "leave", "session", "salt")
+_OF_THE_TEST = ("name", "fault", "join", "leave", "session", "salt", "rid", "expected")
 _LOGPROBS = [
     f"{side}_{kind}_logprobs"
     for side in ("input", "output")
@@ -106,7 +106,8 @@ class Differential:
         salt, prompt = next(_numbers), [*range(300, 300 + PROMPT_LENGTH)]
         if "tokens" not in self._has:  # a request for an embedding takes no salt
             prompt[0] = 400 + len(self.waves)
-        faulty = self._asked("faulty", feature, prompt, salt, fault=fault.planted, **fault.fields)
+        planted = {"fault": fault.planted, "expected": _expected(fault, feature)}
+        faulty = self._asked("faulty", feature, prompt, salt, **planted, **fault.fields)
         others = [each for each in self._features if each != "beams" or feature != "beams"]
         other = self._dice.choice(others)
         other = fault.beside if fault.beside in others else other
@@ -122,14 +123,15 @@ class Differential:
         if (stops_at := faulty.pop("stops_at", None)) is not None:
             faulty["stop_token_ids"] = [self._stock.answer(faulty).tokens[stops_at]]
         # The faulty request has steps 1 to 3 for its prompt, and the sharer joins it in the last.
+        faulty["join"] = 1
         delay = 3 * faulty.pop("is_alone", False)
         wave = [
             neighbour,
-            faulty | {"join": 1},
+            faulty,
             self._asked("sharer", self.sharer, [*prompt[:36], 9], salt, join=1 + delay),
             *(self._asked("joiner", "plain", [700 + n], salt, join=n + delay) for n in (3, 5, 7)),
         ]
-        served = self._serve(server, wave, _expected(fault, feature))
+        served = self._serve(server, wave)
         own = served[1].samples[0]
         later = [
             self._asked("later", "plain", tokens, salt)
@@ -149,22 +151,32 @@ class Differential:
         return {"name": f"{name}{next(_numbers)}.", "prompt": [*prompt], "salt": salt, **fields}
 
     def _begin_session(self, server, asked):
-        """Makes `asked` a streaming session's second turn. `prompt` stays its whole context."""
-        _, session = server.post("/open_session", {"capacity_of_str_len": 999, "streaming": True})
+        """Makes `asked` a session's second turn. `prompt` stays its whole context."""
+        kind = asked["session"]
+        _, session = server.post("/open_session", {"capacity_of_str_len": 999, **kind})
         first = self._asked("first", "plain", asked["prompt"][:_FIRST_TURN], asked["salt"])
         first |= {"max_new_tokens": 1, "session": {"id": session, "history": []}}
         history = first["prompt"] + _send(server, first)[0].tokens
-        asked["session"] = {"id": session, "history": history}
+        after = None if kind["streaming"] else first["rid"]
+        asked["session"] = {"id": session, "history": history, "after": after}
         asked["prompt"][: len(history)] = history
 
     def _next_turn(self, asked, reply):
-        """A session goes on from its last turn that succeeded."""
-        session = asked["session"]
-        history = asked["prompt"] + reply.tokens if reply.end == OK else session["history"]
-        session = session | {"history": history}
-        return self._asked("turn", "plain", [*history, 7, 8], asked["salt"], session=session)
+        """A session goes on from its last turn that succeeded.
 
-    def _serve(self, server, wave, expected=None):
+        A client that names a turn which was refused for its ids must be refused for them again.
+        """
+        session, fields = asked["session"], {}
+        names_a_refused_turn = session["after"] and min(asked["prompt"]) < 0
+        if reply.end == OK or names_a_refused_turn:
+            history = asked["prompt"] + reply.tokens
+            session = session | {"history": history, "after": session["after"] and asked["rid"]}
+        if names_a_refused_turn:
+            fields["expected"] = asked["expected"]
+        prompt = [*session["history"], 7, 8]
+        return self._asked("turn", "plain", prompt, asked["salt"], session=session, **fields)
+
+    def _serve(self, server, wave):
         with ThreadPoolExecutor(len(wave)) as pool:
             replies = [
                 pool.submit(_send, server, asked, f"{len(wave)},{order}")
@@ -176,11 +188,13 @@ class Differential:
                     server.close()
         served = []
         for asked, (sample, meta) in zip(wave, (each.result() for each in replies), strict=True):
-            fault = expected if asked["name"].startswith("faulty") else None
+            fault = asked.get("expected")
             is_refused = fault and {"caller_supplied", "parameter_overflow"} & set(fault.causes)
             right = Sample(FAILED, [], []) if is_refused else self._stock.answer(asked)
             served.append(Served(asked["name"], [sample], [right], fault))
-            if not expected and (meta.get("cached_tokens_details") or {}).get("host"):
+            if asked["name"].startswith("clean") and (meta.get("cached_tokens_details") or {}).get(
+                "host"
+            ):
                 self.seen.add("host")
             if meta.get("num_retractions") and asked["name"].startswith("joiner"):
                 self.seen.add("retraction")
@@ -216,13 +230,14 @@ def _send(server, asked, place=None):
         rid += f"@wave,{place},{asked.get('join', 0)}" + f",{asked.get('leave')}" * (
             "leave" in asked
         )
+    asked["rid"] = rid
     body = {"rid": rid, "input_ids": asked["prompt"], "extra_key": asked["salt"]}
     body |= {name: asked[name] for name in _BESIDE_SAMPLING if name in asked}
     others = (*_BESIDE_SAMPLING, *_OF_THE_TEST, "prompt")
     body["sampling_params"] = {name: value for name, value in asked.items() if name not in others}
     if session := asked.get("session"):
         body["input_ids"] = asked["prompt"][len(session["history"]) :]
-        body["session_params"] = {"id": session["id"]}
+        body["session_params"] = {"id": session["id"], "rid": session.get("after")}
     try:
         with server._open("/generate" if "temperature" in asked else "/encode", body) as response:
             lines = [line.removeprefix(b"data: ") for line in response if b"{" in line]

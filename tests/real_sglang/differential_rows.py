@@ -30,7 +30,8 @@ FEATURES = {
     "penalties": Feature({"repetition_penalty": 1.3, "presence_penalty": 0.5}),
     "sampled": Feature(_SAMPLED),
     "extreme": Feature({"repetition_penalty": 1e-7}),
-    "session": Feature({"session": True}, "sessions"),
+    "session": Feature({"session": {"streaming": True}}, "sessions"),
+    "session of branches": Feature({"session": {"streaming": False}}, "sessions"),
     "beams": Feature({"beam_width": 2, "return_logprob": False}, "beams"),
 }
 
@@ -68,7 +69,7 @@ _DRAFTS, _RANKS = frozenset({"drafts"}), frozenset({"ranks"})
 FAULTS = {
     "bad sampled id": Fault(_fails("sampler_out_of_range"), _BAD_ID, meets=("session",)),
     "bad prompt id": _of_a_prompt(
-        _fails("caller_supplied"), fields={"last_id": -5}, meets=("session",)
+        _fails("caller_supplied"), fields={"last_id": -5}, meets=("session", "session of branches")
     ),
     "bad id in a published chunk": _of_a_prompt(
         _fails("placeholder_leak"), f"input,-1,{_at(21)}", meets=("plain",)
@@ -112,6 +113,12 @@ FAULTS = {
     "NaN from a stop token": Fault(
         _MAY_BE_UNREAD, "layer,0,3,once", {"stops_at": 2}, meets=("plain",)
     ),
+    "KV that no token gives": Fault(
+        Expected(("recovered",), ("kv_mismatch",)),
+        "kv,unknown,computed,37,2,None,,0",  # past the prefix that a neighbour shares
+        needs=frozenset({"audit"}),
+        meets=("plain", "prompt logprobs", "grammar", "penalties", "sampled"),
+    ),
     "disconnect": Fault(_UNSEEN, fields={"leave": 6}),
     "bad draft": Fault(_BAD_DRAFT, f"draft,{V},0", needs=_DRAFTS),
     "bad id on one rank": Fault(
@@ -132,9 +139,9 @@ class Deployment:
     variables: dict = field(default_factory=dict)
 
 
-_RETRACTS = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
+RETRACTS = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
 _SESSIONS = {"enable_streaming_session": True}
-_HOST = {
+HOST = {
     "enable_hierarchical_cache": True,
     "hicache_io_backend": "direct",
     "hicache_mem_layout": "layer_first",
@@ -143,12 +150,12 @@ _HOST = {
 }
 DEPLOYMENTS = {
     "window, hierarchical cache": Deployment(
-        _HOST | _SESSIONS | {"swa_full_tokens_ratio": 1},
+        HOST | _SESSIONS | {"swa_full_tokens_ratio": 1},
         {"tokens", "scores", "sessions", "window", "host"},
         lambda: {"model_path": checkpoints.windowed()},
     ),
     "beams, retraction": Deployment(
-        {}, {"tokens", "scores", "beams", "retraction"}, variables=_RETRACTS
+        {}, {"tokens", "scores", "beams", "retraction"}, variables=RETRACTS
     ),
     "EAGLE, two ranks": Deployment(
         {"drafter": "EAGLE", "tp_size": 2},
@@ -157,8 +164,13 @@ DEPLOYMENTS = {
     ),
     "embeddings": Deployment({}, set(), lambda: {"is_embedding": True}),
     "two ranks, write-back, no overlap": Deployment(
-        _HOST | _SESSIONS | {"tp_size": 2, "hicache_write_policy": "write_back", "overlap": False},
+        HOST | _SESSIONS | {"tp_size": 2, "hicache_write_policy": "write_back", "overlap": False},
         {"tokens", "scores", "sessions", "ranks", "host"},
+    ),
+    "every request audited": Deployment(
+        HOST | _SESSIONS,
+        {"tokens", "scores", "sessions", "host", "audit"},
+        variables={"TOKENSAN_AUDIT": "1"},
     ),
     "n-gram, pages": Deployment({"drafter": "NGRAM", "page_size": 4}, {"tokens", "drafts"}),
 }

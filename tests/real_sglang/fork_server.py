@@ -11,6 +11,10 @@ def main(_connection, flags):
 
     if "CPU_RIG_LOG_HOST_READS" in os.environ:
         log_host_reads()
+    if "CPU_RIG_FAST_BFLOAT16" in os.environ:
+        from tests.differential import fast_bfloat16
+
+        fast_bfloat16.install()
     run_server(prepare_server_args(flags))
 
 

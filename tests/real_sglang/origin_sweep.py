@@ -13,7 +13,7 @@ _DENSE = [*_ATTENTION, "mlp.gate_up_proj", "mlp.down_proj", "post_attention_laye
 _LATENT = [f"self_attn.{each}" for each in ("q_proj", "kv_a_proj_with_mqa", "o_proj")]
 # On a CPU, SGLang builds DeepSeek's rotary embedding only with this scaling.
 _SCALING = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
-_YARN = {"rope_parameters": _SCALING | {"rope_theta": 10000.0}, "moe_layer_freq": 1}
+YARN = {"rope_parameters": _SCALING | {"rope_theta": 10000.0}, "moe_layer_freq": 1}
 
 
 def _family(checkpoint, modules=_DENSE, one_offs=2, **options):
@@ -33,7 +33,7 @@ FAMILIES = {
     "Llama, on two ranks": _family(other_checkpoints.llama, tp_size=2),
     "Llama, with an fp8 cache": _family(other_checkpoints.llama, kv_cache_dtype="fp8_e5m2"),
     "mixture of experts": _family(other_checkpoints.experts, [*_ATTENTION, "self_attn.k_norm"]),
-    "MLA": _family(other_checkpoints.latent, _LATENT, json_model_override_args=_YARN),
+    "MLA": _family(other_checkpoints.latent, _LATENT, json_model_override_args=YARN),
     # A one-off NaN in the layer before the window would leave it, and reach no logits.
     "sliding window, in chunks": _family(checkpoints.windowed, one_offs=1, chunked_prefill_size=24),
 }

@@ -97,13 +97,13 @@ class Reply:
     message: str = ""
     cached_tokens: int = 0
     logprob_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
     def take(self, chunk):
         meta = chunk.get("meta_info", {})
         self.token_ids = max(self.token_ids, chunk.get("output_ids", []), key=len)
-        self.logprob_ids = [each[1] for each in meta.get("output_token_logprobs") or ()] or (
-            self.logprob_ids
-        )
+        if rows := meta.get("output_token_logprobs"):
+            self.logprobs, self.logprob_ids = ([each[part] for each in rows] for part in (0, 1))
         self.cached_tokens = meta.get("cached_tokens", self.cached_tokens)
         self.finish = meta.get("finish_reason") or self.finish
         error = chunk.get("error") or (chunk if chunk.get("object") == "error" else self.finish)

@@ -124,6 +124,14 @@ DEFENCES = {
         {f"{_STEP}.scan_model_logits": None},
         ("n-gram, pages", "one-off NaN in a decode step", "extreme"),
     ),
+    "a refused turn keeps its bad id": (
+        {f"{_SGLANG}.adapter:_keeps_its_ids": False},
+        (_WINDOW, "bad prompt id", "session of branches"),
+    ),
+    "KV is audited": (
+        {f"{_SGLANG}.audit.auditor:Auditor._is_wanted": False},
+        ("every request audited", "KV that no token gives", "plain"),
+    ),
     "ranks agree": (
         {f"{_SGLANG}.ranks:groups_of": []},
         ("two ranks, write-back, no overlap", "NaN logit on one rank", "plain"),
@@ -149,7 +157,7 @@ def test_a_beam_search_on_a_substitutes_kv_fails_rather_than_go_wrong(
 ):
     """It cannot be computed again."""
     monkeypatch.setattr(Differential, "sharer", "beams")
-    without = {} if is_guarded else {"TAKEN_OUT": json.dumps({f"{_STEP}.condemn": None})}
+    without = {} if is_guarded else {"TAKEN_OUT": json.dumps({f"{_STEP}.condemn_late": None})}
     fault = "bad id in a published chunk"
     _, server, broken = _wave_of(start, stock, _BEAMS, fault, ["plain"], "drop", **without)
     assert [(each.what[:6], each.what.endswith("failed")) for each in broken] == [

@@ -14,6 +14,7 @@ from tests.support.client import page
 from tests.support.wrapped import wait_until
 
 KEY = "test"
+OF_THE_DEVICE = "realtime_tokens|graph_passes|scheduler_|cpu_seconds"
 BROKEN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -53,7 +54,27 @@ def test_weights_are_named_and_the_recomputation_is_no_request(start):
     assert len(server.trace.incidents()) == 4
     assert server.run(request(planted("nothing")))[0].status == 200
     counts = re.findall(r"^sglang:num_requests_total\S* (\S+)", page(server.port, "/metrics"), re.M)
-    assert sum(map(float, counts)) == 1 and "tokensan-origin" not in server.log.read_text()
+    assert sum(map(float, counts)) == 1 and "tokensan-recomputation" not in server.log.read_text()
+
+
+def test_a_recomputation_is_in_no_request_metric(start):
+    """Only the counters of the work that the device has done may show it."""
+
+    def counters(**variables):
+        server = start("drop", variables=variables, enable_metrics=True)
+        server.run(request("layer,0,2,once", PROMPT))
+        assert server.is_idle_with_no_leak()
+        rows = re.findall(
+            r"^sglang:(\w+_(?:total|count))(\S*) (\S+)", page(server.port, "/metrics"), re.M
+        )
+        found = {row[:2]: row[2] for row in rows if not re.search(OF_THE_DEVICE, row[0])}
+        return len(server.trace.records("nan_origin")), found
+
+    searches, without = counters(TOKENSAN_NAN_ORIGIN="0")
+    assert searches == 0 and {"num_requests_total", "prompt_tokens_total"} <= {
+        n for n, _ in without
+    }
+    assert counters() == (1, without)
 
 
 def test_a_nan_that_spread_from_a_drafts_row_is_not_put_a_layer_too_late(start):
@@ -96,7 +117,7 @@ def test_a_recomputation_makes_way_for_clients_and_operators(start, options):
     administer(server, "/flush_cache")
     assert "aborted" in server.trace.incidents(suspect["rid"])[0]["nan_origin"]["missing"]
     assert server.trace.records("probe_error") == []
-    assert "tokensan-origin" not in server.log.read_text()
+    assert "tokensan-recomputation" not in server.log.read_text()
 
 
 def test_weights_are_checked_when_they_change(start):

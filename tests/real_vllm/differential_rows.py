@@ -18,6 +18,7 @@ FEATURES = {
     "penalties": {"repetition_penalty": 1.3, "presence_penalty": 0.5},
     "sampled": {"temperature": 1, "seed": 7},
     "top-k": {"temperature": 1, "top_k": 3, "seed": 11},
+    "stop string": {"stop": ["e"], "min_tokens": 2},
     "extreme": {"repetition_penalty": 1e7},
 }
 
@@ -95,6 +96,16 @@ FAULTS = {
         once=True,
         stops=True,
         meets=("plain",),
+    ),
+    "the KV of another token": Fault(
+        Expected(("recovered",), ("kv_mismatch",)),
+        "prompt",
+        7,
+        in_prompt=37,  # in a block that no neighbour shares
+        once=True,
+        fields={"whole": True},
+        needs=frozenset({"audit"}),
+        meets=tuple(each for each in FEATURES if each != "stream"),
     ),
     "disconnect": Fault(_UNSEEN, None, fields={"abort_at": 4}),
     "bad draft": Fault(_BAD_DRAFT, "draft", SMALL_VOCAB, needs=_DRAFTS, meets=("sampled",)),
@@ -181,7 +192,9 @@ DEPLOYMENTS = {
     "device path, EAGLE": Deployment(
         lambda: {"drafter": "eagle", "drafts": 2}, {"tokens", "drafts"}, environment=DEVICE_PATH
     ),
-    "every request audited": Deployment(dict, {"tokens"}, environment={"TOKENSAN_AUDIT": "1"}),
+    "every request audited": Deployment(
+        dict, {"tokens", "audit"}, environment={"TOKENSAN_AUDIT": "1"}
+    ),
     "two stages": Deployment(lambda: {"pipeline_parallel_size": 2}, {"tokens"}),
     "synchronous, window": Deployment(
         lambda: {"model": other_checkpoints.windowed(), "async_scheduling": False},

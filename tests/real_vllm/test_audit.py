@@ -2,13 +2,21 @@
 
 import pytest
 
-from tests.differential.mismatches import BLOCK, KINDS, Corruption, corruptions, prompt, summary
+from tests.differential import prose
+from tests.differential.mismatches import (
+    BLOCK,
+    SOURCES,
+    Corruption,
+    assert_found,
+    corruptions,
+    prompt,
+    summary,
+)
 from tests.real_vllm import checkpoints, checks, other_checkpoints
 from tests.real_vllm.engines import Sample
 from tests.real_vllm.origin_sweep import ENVIRONMENT
 from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.traffic import bystander
-from tests.support.wrapped import wait_until
 
 EVERY = ENVIRONMENT | {"TOKENSAN_AUDIT": "1"}
 WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
@@ -30,32 +38,48 @@ def incidents(engine):
 
 
 @pytest.mark.parametrize(
-    ("runner", "count", "ranks"),
+    ("runner", "source", "count", "ranks"),
     [
-        (V2_36, 8, 1),
-        *(
-            pytest.param(*each, marks=wide)
-            for each in [(V2_36, 100, 1), (V2_36, 9, 2), (V1_17, 8, 1)]
-        ),
+        (V2_36, "computed", 4, 1),
+        (V2_36, "offload", 4, 1),
+        *(pytest.param(V2_36, source, 40, 1, marks=wide) for source in SOURCES),
+        *(pytest.param(V2_36, source, 20, 2, marks=wide) for source in SOURCES[:2]),
+        pytest.param(V1_17, "computed", 8, 1, marks=wide),
     ],
 )
-def test_each_kind_is_found_at_its_place_and_fails_only_its_request(start, runner, count, ranks):
-    engine = start(runner, "drop", EVERY, tensor_parallel_size=ranks)
-    kinds = [each for each in KINDS if ranks == 1 or each != "wrong_token"]
-    faults = [*corruptions(count, count, layers=2, kinds=kinds)]
+def test_each_kind_is_found_at_its_place_and_harms_only_a_stream(
+    start, runner, source, count, ranks
+):
+    """Every other reply is not streamed, and so is healed."""
+    offloads = {"kv_offloading_size": 0.02} if source == "offload" else {}
+    engine = start(runner, "drop", EVERY, tensor_parallel_size=ranks, **offloads)
+    stock, faults, outcomes = start(runner), [*corruptions(f"{source}{count}", count, 2)], []
     for number, fault in enumerate(faults):
-        victim, other = corrupted(engine, number, fault, rank=ranks - 1)
-        checks.assert_failed_by_guard(victim)
+        streams = (number + number // 4) % 2 == 1
+        rank = ranks - 1 or None
+        victim, other = corrupted(engine, number, fault, source=source, rank=rank, streams=streams)
+        if streams:
+            checks.assert_failed_by_guard(victim)
+        else:
+            (right,) = stock.run(bystander(prompt=prompt(2 * number), max_tokens=6, logprobs=1))
+            assert (victim.token_ids, victim.text) == (right.token_ids, right.text)
+            assert victim.logprobs == [pytest.approx(each, abs=1e-3) for each in right.logprobs]
         assert (other.finish_reason, len(other.logprobs)) == ("length", 8)
-    found = incidents(engine)
-    assert [summary(each["kv_mismatch"]) for each in found] == [each.expected() for each in faults]
-    assert [each["kv_mismatch"]["owner"] for each in found] == [
-        f"r{number}-other" if each.kind == "foreign" else None for number, each in enumerate(faults)
-    ]
-    assert {(each["outcome"], each["kv_mismatch"]["source"]) for each in found} == {
-        ("request_failed", "computed")
-    }
+        outcomes.append("request_failed" if streams else "recovered")
+    assert_found(incidents(engine), faults, source, ranks, outcomes)
     assert engine.call("blocks_in_use") == 0
+
+
+@pytest.mark.parametrize("policy", [None, "drop"])
+def test_a_reply_that_a_stop_string_ends_waits_too(start, policy):
+    engine, clean = start(V2_36, policy, EVERY), {"prompt": prompt(0), "cache_salt": "apart"}
+    stop = {"stop": [*"aeio"], "min_tokens": 4, "max_tokens": 30}
+    victim, _ = corrupted(engine, 0, WHOLE_BLOCK, streams=False, **stop)
+    (right,) = engine.run(bystander(**clean, **stop, logprobs=1))
+    assert {victim.stop_reason, right.stop_reason} <= {*"aeio"}
+    assert (victim.finish_reason, right.finish_reason) == ("stop", "stop")
+    is_right = victim.logprobs == [pytest.approx(each, abs=1e-3) for each in right.logprobs]
+    assert is_right == (policy == "drop")
 
 
 @pytest.mark.parametrize("policy", [None, "trace", "drop"])
@@ -123,12 +147,44 @@ def test_clean_requests_pass(start, name, count):
     assert [(len(each.token_ids), len(each.logprobs)) for each in samples] == [
         (each["max_tokens"],) * 2 for each in requests
     ]
-    assert incidents(engine) == []
-    wait_until(lambda: engine.trace.records("kv_audits"))
-    wait_until(
-        lambda: (
-            sum(each["passed"] + each["skipped"] for each in engine.trace.records("kv_audits"))
-            == count
-        )
-    )
-    assert sum(each["skipped"] for each in engine.trace.records("kv_audits")) == 0
+    print("largest error:", prose.assert_all_passed(engine.trace, count))
+
+
+_TIGHT = {"max_num_batched_tokens": 64, "num_gpu_blocks_override": 22, "max_model_len": 160}
+TRAINED = {
+    "chunks, hits, preemption, offloading": (300, _TIGHT | {"kv_offloading_size": 0.1}),
+    "fp8, chunks, hits, preemption": (200, _TIGHT | {"kv_cache_dtype": "fp8_e5m2"}),
+    "a drafter, chunks, hits": (
+        100,
+        {"drafter": "self", "drafts": 2, "max_num_batched_tokens": 64},
+    ),
+}
+
+
+@wide
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", TRAINED)
+def test_no_false_alarm_on_a_trained_model(start, name):
+    count, options = TRAINED[name]
+    common = {"model": prose.trained_model(), "dtype": "bfloat16", "disable_log_stats": False}
+    common["before_start"] = "tests.differential.fast_bfloat16:install"
+    engine = start(V2_36, "drop", EVERY, **common, **options)
+    requests = [
+        bystander(prompt=each, max_tokens=2 + n % 3, temperature=n % 2, seed=n, ignore_eos=True)
+        for n, each in enumerate(prose.prompts(name, count))
+    ]
+    for first in range(0, count, 20):
+        samples = engine.run(*requests[first : first + 20], step_limit=4000)
+        assert {each.finish_reason for each in samples} == {"length"}, incidents(engine)
+    counters = engine.call("counters")
+    seen = {feature: counters.get(f"vllm:{counter}") for feature, counter in _COUNTERS.items()}
+    print(seen, "largest error:", prose.assert_all_passed(engine.trace, count))
+    assert all(times for feature, times in seen.items() if feature in name)
+
+
+_COUNTERS = {
+    "hits": "prefix_cache_hits",
+    "preemption": "num_preemptions",
+    "offloading": "external_prefix_cache_hits",
+    "drafter": "spec_decode_num_accepted_tokens",
+}

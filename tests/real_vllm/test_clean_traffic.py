@@ -1,8 +1,8 @@
 """Clean requests give no incident, and the tokens that they give without tokensan."""
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from tests.differential import prose
 from tests.real_vllm import checks
 from tests.real_vllm.rig import V1_17, V1_24, V2_24, V2_36
 from tests.real_vllm.traffic import bystander, request
@@ -62,9 +62,7 @@ def test_a_crowded_engine_is_left_untouched(start, runner, drafter, policy, back
 @pytest.mark.wide  # test_front_ends.py serves this model.
 @pytest.mark.parametrize(("runner", "drafter"), [(V1_17, "self"), (V2_36, None)])
 def test_a_trained_model_is_left_untouched(start, runner, drafter):
-    model = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+    model = prose.trained_model()
     traffic = [
         bystander(prompt="The capital of France is", max_tokens=6),
         request("sampled", "Once upon a time", temperature=0.8, seed=1, max_tokens=6),

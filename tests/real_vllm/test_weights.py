@@ -52,6 +52,12 @@ def test_a_zero_matrix_is_a_fault_only_where_the_model_needs_one(start):
     checks.assert_failed_by_guard(*headless.run(bystander()))
 
 
+@pytest.mark.wide
+def test_stock_vllm_answers_from_a_head_that_is_all_zero(start):
+    (got,) = start(V2_36, model=zeroed("lm_head.weight")).run(bystander())
+    assert (got.finish_reason, set(got.token_ids)) == ("length", {0})
+
+
 @pytest.mark.parametrize("policy", [None, "drop"])
 def test_waking_from_level_2_with_no_new_weights_gives_junk_only_without_the_guard(start, policy):
     engine, request = start(V2_36, policy, model=checkpoints.deep()), {"prompt": [*range(300, 340)]}

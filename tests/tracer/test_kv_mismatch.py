@@ -66,6 +66,8 @@ def test_the_words_follow_from_what_was_seen(records, said, not_said):
 def test_audits_that_pass_are_counted_and_are_no_incident():
     counts = [record(Event.AUDITS, passed=passed, skipped=1) for passed in (3, 4)]
     assert "KV audits: 7 passed, 2 skipped\n" in explain(counts).stdout
+    measured = [record(Event.AUDITS, passed=1, largest_error=each) for each in (0, "0.07", 0.02)]
+    assert "KV audits: 10 passed (largest error 0.070), 2" in explain(counts + measured).stdout
     assert explain(counts).stdout.endswith("no incident\n")
     metrics = Metrics(Policy.DROP)
     for each in (*counts, *incident()):

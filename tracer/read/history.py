@@ -79,6 +79,7 @@ class History:
         self.probe_errors: Counter[tuple[str | None, str | None]] = Counter()  # probe and error
         self.health_failures = 0  # how often a server was found broken for everyone
         self.audits: Counter[str] = Counter()  # those that "passed", and those "skipped"
+        self.largest_audit_error = 0.0  # among those that passed
         # What a flood left unwritten:
         self.repeated_faults: Counter[tuple[str, str]] = Counter()  # hops, by cause and site
         self.repeated_notices = 0
@@ -96,6 +97,8 @@ class History:
             self.health_failures += record.get("healthy") is False
         elif event == Event.AUDITS:
             self.audits.update({name: record.get(name) or 0 for name in AUDIT_RESULTS})
+            error = record.get("largest_error") or 0.0
+            self.largest_audit_error = max(self.largest_audit_error, error)
         elif event == Event.POLICY_SWITCH:
             self.switches[record.get("previous"), record.get("policy")] = None
         elif event == Event.ENGINE_STOPPED:

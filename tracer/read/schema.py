@@ -1,5 +1,6 @@
 """Turns a decoded JSON object into a record whose known fields have their proper types."""
 
+import contextlib
 from datetime import datetime, timezone
 from typing import Any
 
@@ -18,6 +19,7 @@ _FIELDS_BY_TYPE = {
     int: "v step position value bound pid rank rows vocab_size replacement prompt_length count "
     "exit_status id_reuse row column incidents first_layer bad_count calls suspects "
     "passed skipped length limit label_count bad_labels",
+    float: "largest_error",
     list: "stack constraints attached unguarded prompt_token_ids request_ids at other_vocabularies "
     "earlier_processors bad_range untested packed",
     dict: "parameters constraint_values versions missing nan_origin causes server settings weight "
@@ -74,6 +76,9 @@ def _converted(value: object, kind: type) -> object:
     """Convert a number back that a data frame or a log store gave another type."""
     if kind is str and type(value) is int:
         return str(value)
+    if kind is float and type(value) in (int, str):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(str(value))
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
     if kind is int and type(value) is str and len(value) < 32:

@@ -158,7 +158,9 @@ class Overview:
             f"({counted(history.health_failures, 'time')})"
         ] * bool(history.health_failures)
         passed, skipped = history.audits["passed"], history.audits["skipped"]
-        audits = [f"KV audits: {passed:,} passed, {skipped:,} skipped"] * bool(passed or skipped)
+        noise = f" (largest error {error:.3f})" if (error := history.largest_audit_error) else ""
+        audits = [f"KV audits: {passed:,} passed{noise}, {skipped:,} skipped"]
+        audits *= bool(passed or skipped)
         gaps = [f"warning: {gap}" for gap in self._gaps]
         kinds = (self._coverage(), audits, switches, errors, health, stops, gaps)
         return [line for kind in kinds for line in _few(list(dict.fromkeys(kind)))]

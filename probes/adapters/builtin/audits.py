@@ -8,11 +8,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tokensan.probes.diagnosis.audit.audits import REASON, Audited, Audits
-from tokensan.probes.diagnosis.audit.comparison import Entries, Layer, Mismatch, compare
+from tokensan.probes.diagnosis.audit.audits import REASON, Audited, Audits, Fate
+from tokensan.probes.diagnosis.audit.comparison import Entries, Layer, Mismatch, Result, compare
 from tokensan.probes.diagnosis.audit.holders import Holder, Holders
 from tokensan.tracer.records import Action, Outcome
-from tokensan.tracer.settings import settings
 
 _AT_ONCE = 8192  # slots or ids
 
@@ -30,10 +29,9 @@ class Auditor:
         self._audits, self._holders = Audits(), Holders()
         self._running: dict[Any, _Audit] = {}  # by recomputation
         self._unqueued: list[Any] = []
-        self._finished: list[tuple[_Audit, Mismatch | None]] = []
+        self._finished: list[tuple[_Audit, Result]] = []
         self._held: dict[Any, list[Any]] = {}  # outputs, by request
         self._suspects: WeakSet[Any] = WeakSet()  # they share blocks that were found wrong
-        self._healing: WeakSet[Any] = WeakSet()
 
     def release(self, request: Any, finish_reason: str | None) -> None:
         audit = self._running.get(request)
@@ -71,33 +69,28 @@ class Auditor:
         ):
             self._held.setdefault(request, []).append(output)
             return []
-        if output.finish_reason and request in self._healing and request not in audited:
-            outcome = (
-                Outcome.REQUEST_FAILED if output.finish_reason == "error" else Outcome.CONTINUED
-            )
-            self._audits.end(_named(request), outcome)
+        if output.finish_reason and request not in audited:
+            has_failed = output.finish_reason == "error"
+            outcome = Outcome.REQUEST_FAILED if has_failed else Outcome.CONTINUED
+            self._audits.end_second_try(_named(request), outcome)
         return [*self._held.pop(request, ()), output]
 
-    def _conclude(self, audit: _Audit, found: Mismatch | None) -> list[Any]:
+    def _conclude(self, audit: _Audit, result: Result) -> list[Any]:
         """Act on an audit's result, and return the outputs that it lets go."""
-        request, audits = audit.request, self._audits
-        held = self._held.pop(request, [])
-        if found is None:
-            audits.count("passed")
-            if request in self._healing:
-                audits.end(_named(request), Outcome.RECOVERED)
-            return held
-        audits.record(_named(request), found, **self._known_of(audit, found))
-        if audits.action is Action.FAILED:
-            self._isolate(audit.blocks[found.position // self._size :])
-            is_unsent = sum(len(each.token_ids) for each in held) == request.num_generated
-            if is_unsent and settings().recover and request not in self._healing:
-                audits.note_retry(_named(request))
-                self._healing.add(request)
-                self._suspects.add(request)
-                self._engine.start_over(request)
-                return []
-        if audits.end_unhealed(_named(request), is_held=bool(held)):
+        request, audits, known = audit.request, self._audits, {}
+        held, named = self._held.pop(request, []), _named(request)
+        is_unsent = sum(len(each.token_ids) for each in held) == request.num_generated
+        fate = audits.fate(named, result, is_held=bool(held), can_start_over=is_unsent)
+        if isinstance(result, Mismatch):
+            known = self._known_of(audit, result)
+            if audits.action is Action.FAILED:
+                self._isolate(audit.blocks[result.position // self._size :])
+        audits.record(named, result, fate, **known)
+        if fate is Fate.COMPUTED_AGAIN:
+            self._suspects.add(request)
+            self._engine.start_over(request)
+            return []
+        if fate is Fate.FAILED:
             return [type(held[0])(request, finish_reason="error", stop_reason=REASON)]
         return held
 
@@ -110,7 +103,7 @@ class Auditor:
                 scheduler.pool.evict(other)
                 self._suspects.add(other)
 
-    def _compare(self, audit: _Audit, fresh_blocks: list[int]) -> Mismatch | None:
+    def _compare(self, audit: _Audit, fresh_blocks: list[int]) -> Result:
         caches, size = self._engine.cache, self._size
         slots, own = self._slots(fresh_blocks, len(audit.live[0])), {*audit.blocks, *fresh_blocks}
 

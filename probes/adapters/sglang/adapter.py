@@ -40,6 +40,7 @@ from tokensan.probes.adapters.sglang import (
     routes,
     weight_changes,
 )
+from tokensan.probes.adapters.sglang.audit import auditor
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.requests import may_overflow, misfit_of_embeds, text_of
 from tokensan.probes.adapters.sglang.scheduler import Launch, Port
@@ -47,12 +48,12 @@ from tokensan.probes.attaching.patching import announce, attach
 from tokensan.probes.pytorch.embeddings.layers import name_layers
 from tokensan.tracer.policies import Stake
 from tokensan.tracer.records import Action
+from tokensan.tracer.settings import settings
 from tokensan.tracer.write.writer import say
 
 _check_results = contained("a step's results", results.check)
 _SHARED_KV = Site(Event.KV_MISMATCH, "Scheduler.process_batch_result")
 _INHERITED = dict.fromkeys(("position", "length", "layer", "error", "block", "owner"))
-_INHERITED |= {"source": "prefix_cache", "kind": "wrong_token"}
 _PROMPT = Site(Event.PROMPT, "Scheduler._add_request_to_queue")
 
 
@@ -64,7 +65,7 @@ class Guard:
         self.scheduler, self.vocab_size = scheduler, scheduler.model_config.vocab_size
         self.agreed_policy = self.sent_policy = current_policy()
         self.extreme: weakref.WeakSet[Any] = weakref.WeakSet()  # requests that may overflow
-        self.weights = weight_changes.WeightChanges(scheduler)
+        self.weights = weight_changes.follow(scheduler)
         algorithm = scheduler.spec_algorithm
         drafts_blocks = algorithm.is_dflash_family() or algorithm.is_dspark() or algorithm.is_dfly()
         self.drafts_a_tree = not (algorithm.is_none() or drafts_blocks)
@@ -76,21 +77,28 @@ class Guard:
         self.verdicts: FIFOCache[int, list[Verdict]] = FIFOCache(port.steps.maxsize)
         is_copy = port.parallel.attn_tp_rank > 0 or port.parallel.attn_cp_rank > 0
         is_first = not is_copy and port.parallel.pp_rank == 0
-        self.proposes_policy = is_first and "policy switch" in found.attached
+        self.proposes_policy = is_first and "control messages" in found.attached
         notes = [f"with {mode}, prompts are guarded and steps only observed" for mode in modes]
         if _verifies_in_graphs(port) and not modes:
             say("SGLang's post-verify graphs are used only under the policy `trace`")
         records = not is_copy and port.parallel.pp_rank == port.parallel.pp_size - 1
-        lacking = ["a version that tokensan does not know"] * (
-            not {*found.attached} >= _FOR_ORIGINS
-        )
+        lacking = [auditor.UNKNOWN] * (not {*found.attached} >= _FOR_RECOMPUTING)
         obstacles = [*modes, *lacking, *origins.unclear_rows(scheduler)]
         port.origins.set_up(records=records, obstacles=obstacles)
+        self.auditor: auditor.Auditor | None = None
+        if settings().audit:
+            start = contained("the start of the KV audit", auditor.start, auditor.UNKNOWN)
+            audit = start(port, self._agreed_policy, [*modes, *lacking], records)
+            if isinstance(audit, str):
+                notes.append(f"with {audit}, no request's KV is audited")
+            else:
+                self.auditor = audit
         self.session = ADAPTER.session(
             port,
             port.runner.device,
             found=dataclasses.replace(found, can_repair=found.can_repair and not modes),
             unguarded=[*notes, *_unguarded(port)],
+            audits=True,
             model=port.model,
             max_requests=port.runner.req_to_token_pool.size,
             vocab_size=self.vocab_size,
@@ -121,8 +129,7 @@ class Guard:
             self.session.check_prompt(_PROMPT, req.rid, ids, self.vocab_size, self._next_stamp())
         finally:
             self.port.arriving = None
-        # A refused turn stays as it is, so that a session cannot go on from its substitute.
-        if ids != text and not req.finished():
+        if ids != text and not _keeps_its_ids(req):
             columns = zip(req.origin_input_ids, text, ids, strict=True)
             repaired = array("q", [given if old == new else new for given, old, new in columns])
             req.origin_input_ids = repaired
@@ -138,7 +145,8 @@ class Guard:
             with self._forward_stream():
                 step = inside.enter_context(self._new_step(batch, is_decode))
                 if self.weights.are_in_doubt:
-                    self.weights.before_step(step, is_decode)
+                    unreported = step.repair or not is_decode
+                    self.weights.before_step(step, step.memo.reqs if unreported else ())
                 if is_decode and self.has_draft_model:
                     is_chain = self.scheduler.server_args.speculative_eagle_topk == 1
                     step.begin_drafter(step.device, decoding=is_chain)
@@ -157,6 +165,8 @@ class Guard:
             verdicts += self.of_sharers
             with self.session.delivery(step, verdicts):
                 yield
+            if self.auditor is not None:
+                self.auditor.after_delivery()
         finally:
             port.delivering, step.memo.result, self.of_sharers = outside, None, []
 
@@ -168,7 +178,7 @@ class Guard:
             if port.retry(sharer) is not None:
                 recomputed.append(sharer)
             elif not verdict.saw_nan:  # a NaN would fail it anyway
-                self._condemn(port.steps[batch.forward_iter], sharer)
+                self._condemn(port.steps[batch.forward_iter], sharer, verdict)
         is_spoilt = verdict.spoils_step and request_id not in port.delivering.retried
         if is_spoilt and port.is_running(request_id):
             port.evict(request_id)
@@ -179,12 +189,12 @@ class Guard:
             self.session.note_recomputed(each, self.scheduler.forward_ct)
         return verdict
 
-    def _condemn(self, step: Step, request_id: str) -> None:
-        """Fail a request that holds a substitute's KV, and cannot be computed again."""
-        others, step.verdicts = step.verdicts, []
-        step.condemn(_SHARED_KV, request_id, kv_mismatch=_INHERITED)
-        self.of_sharers += step.verdicts
-        step.verdicts = others
+    def _condemn(self, step: Step, request_id: str, cause: Verdict) -> None:
+        """Fail a request that holds the KV of a faulty step, and cannot be computed again."""
+        kind = "wrong_token" if cause.replaced_input else "unknown"
+        mismatch = _INHERITED | {"source": "prefix_cache", "kind": kind}
+        if verdict := step.condemn_late(_SHARED_KV, request_id, kv_mismatch=mismatch):
+            self.of_sharers.append(verdict)
 
     def withhold_from_grammars(self, call: Call) -> None:
         """A verify step has grammars read the tokens of the step before it, ahead of delivery."""
@@ -204,16 +214,6 @@ class Guard:
         _check_results(step, self.scheduler, batch, result)
         verdicts, reqs = self.session.collect(step), self.port.reqs
         return [each for each in verdicts if not _is_hidden(reqs.get(each.request_id or ""))]
-
-    def watch_forward(self, call: Call) -> contextlib.AbstractContextManager[None] | None:
-        return self.port.origins.watching(call) if self.port.origins.open else None
-
-    def take_output(self, call: Call) -> None:
-        if self.port.origins.open:
-            self.port.origins.take_output(call)
-
-    def make_way(self, call: Call) -> None:
-        call["recv_reqs"] = self.port.origins.make_way(call["recv_reqs"])
 
     def hide_rows(self, call: Call) -> None:
         batch = call["batch"]
@@ -240,10 +240,13 @@ class Guard:
         if call.memo is not None and call.result:  # SGLang may skip a round of receiving
             self.sent_policy = call.memo
 
-    def take_policy(self, call: Call) -> None:
-        for policy in [each for each in call["recv_reqs"] if isinstance(each, Policy)]:
-            self.agreed_policy = policy
-            call["recv_reqs"] = [each for each in call["recv_reqs"] if each is not policy]
+    def take_messages(self, call: Call) -> None:
+        messages, recomputations = call["recv_reqs"], self.port.recomputations
+        if messages or hidden_requests.ALL or recomputations.held:
+            for policy in (each for each in messages if isinstance(each, Policy)):
+                self.agreed_policy = policy
+            call["recv_reqs"] = [each for each in messages if not isinstance(each, Policy)]
+            call["recv_reqs"] = recomputations.make_way(call["recv_reqs"])
 
     def _agreed_verdicts(self, batch: Any, result: Any) -> list[Verdict]:
         """Whatever goes wrong on this rank, it takes its part in the exchange, and only once."""
@@ -251,6 +254,9 @@ class Guard:
             own = _own_verdicts(self, batch, result) or []
             self.verdicts[batch.forward_iter] = ranks.agree(own, self.groups)
         return self.verdicts[batch.forward_iter]
+
+    def _agreed_policy(self) -> Policy:
+        return self.agreed_policy
 
     def _next_stamp(self) -> Stamp:
         return Stamp(self.scheduler.forward_ct + 1, self.agreed_policy.value)
@@ -301,6 +307,11 @@ class Guard:
 
 _own_verdicts = contained("a step's verdicts", Guard.own_verdicts)
 _prepare = contained("a faulty step's KV", Guard.prepare)
+
+
+def _keeps_its_ids(req: Any) -> bool:
+    """A refused turn stays as it is, so that a session cannot go on from its substitute."""
+    return bool(req.finished())
 
 
 def _is_hidden(req: Any) -> bool:
@@ -395,15 +406,11 @@ ADAPTER = Adapter("SGLang", [
           before=_hook(Guard.settle_early), essential=True),
     Probe("retries in a pause", _SCHEDULER, "Scheduler.pause_generation",
           after=_hook(Guard.settle_early)),
-    Probe("policy switch", _SCHEDULER, "Scheduler.process_input_requests", ("recv_reqs",),
-          before=_hook(Guard.take_policy)),
+    Probe("control messages", _SCHEDULER, "Scheduler.process_input_requests", ("recv_reqs",),
+          before=_hook(Guard.take_messages)),
     Probe("policy broadcast", f"{_PARTS}.request_receiver",
           "SchedulerRequestReceiver.recv_requests", ("local_reqs",),
           before=_hook(Guard.propose_policy), after=_hook(Guard.note_policy_sent)),
-    Probe("origins: control messages", _SCHEDULER, "Scheduler.process_input_requests",
-          ("recv_reqs",), before=_hook(Guard.make_way)),
-    Probe("origins: forward pass", "sglang.srt.model_executor.model_runner", "ModelRunner.forward",
-          ("forward_batch",), around=_hook(Guard.watch_forward), after=_hook(Guard.take_output)),
     *hidden_requests.PROBES,
     *weight_changes.PROBES,
     *checks.PROBES,
@@ -413,4 +420,4 @@ ADAPTER = Adapter("SGLang", [
     *health.PROBES,
 ], scheduler=lambda port: port)
 # fmt: on
-_FOR_ORIGINS = {each.name for each in ADAPTER.probes if each.name.startswith("origins")}
+_FOR_RECOMPUTING = {"control messages", *(each.name for each in hidden_requests.PROBES)}

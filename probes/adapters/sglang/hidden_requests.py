@@ -1,9 +1,9 @@
 """Has SGLang prefill requests of our own, which no client sees or pays for."""
 
-import contextlib
 import weakref
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -51,10 +51,11 @@ def queue(scheduler: Any, suspect: Any, length: int, name: str) -> Any:
     )
     req.tokenizer, req.skip_radix_cache_insert = scheduler.tokenizer, True
     req.defer_output = scheduler.output_streamer.defer_outputs = True  # and never released
+    req.retracted_stain = True  # so that its tokens count in no cache hit rate
     req.time_stats.set_wait_queue_entry_time()
     req.arrival_processed_tokens = scheduler.processed_tokens_counter
     ALL.add(req)
-    module.move([req], scheduler.waiting_queue)
+    module.move([req], scheduler.waiting_queue, at=0)
     return req
 
 
@@ -84,23 +85,20 @@ def _silent_for_ours(send: Callable[..., None]) -> Callable[..., None]:
     return probed
 
 
-@contextlib.contextmanager
-def _uncounted(call: Call) -> Iterator[None]:
+def _uncounted(call: Call) -> AbstractContextManager[Any] | None:
     scheduler = call["self"]
-    with contextlib.ExitStack() as changes:
-        if ALL and (limit := scheduler.max_queued_requests) is not None:
-            limit += len(waiting(scheduler))
-            changes.enter_context(mock.patch.object(scheduler, "max_queued_requests", limit))
-        yield
+    if not ALL or (limit := scheduler.max_queued_requests) is None:
+        return None
+    return mock.patch.object(scheduler, "max_queued_requests", limit + len(waiting(scheduler)))
 
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
 
 # fmt: off
 PROBES = [
-    Probe("origins: aborts", _SCHEDULER, "Scheduler.send_abort_output", ("abort_req", "req"),
+    Probe("recomputations: aborts", _SCHEDULER, "Scheduler.send_abort_output", ("abort_req", "req"),
           wrap=_silent_for_ours, needs=("Req", "move")),
-    Probe("origins: queue limit", _SCHEDULER, "Scheduler._abort_on_queued_limit",
+    Probe("recomputations: queue limit", _SCHEDULER, "Scheduler._abort_on_queued_limit",
           around=_uncounted),
 ]
 # fmt: on

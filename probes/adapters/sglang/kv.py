@@ -1,5 +1,6 @@
 """Reads and zeroes SGLang's KV pools."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -89,6 +90,31 @@ def _is_known(part: _Part) -> bool:
 
 def _parts(runner: Any) -> Iterator[_Part]:
     return filter(_is_known, _all_parts(runner))
+
+
+class CacheLayer(NamedTuple):
+    """One layer of the model, in the pool that holds it."""
+
+    part: _Part
+    buffers: tuple[Tensor, ...]
+
+    def read(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Return copies of these rows' keys and values, or of their latents."""
+        return tuple(_entries(self.part.pool, (each,), rows).flatten(1) for each in self.buffers)
+
+
+def layers_of(runner: Any) -> dict[int, CacheLayer]:
+    """Return the layers with attention by their numbers, if this rank has all of their tokens."""
+    pool, parts = runner.token_to_kv_pool, [*_all_parts(runner)]
+    if not all(
+        _is_known(each) and each.allocator.page_size == each.pool.page_size for each in parts
+    ):
+        return {}
+    own = [[CacheLayer(part, buffers) for buffers in _layers(part.pool)] for part in parts]
+    if places := getattr(pool, "layers_mapping", None):
+        return {layer: own[not is_window][index] for layer, (index, is_window) in places.items()}
+    numbers = getattr(pool, "full_attention_layer_id_mapping", itertools.count())
+    return dict(zip(numbers, own[0] if own else (), strict=False))
 
 
 def unknown_pools(runner: Any) -> list[str]:

@@ -1,33 +1,21 @@
 """Has SGLang compute a request again, to find where its NaN was born. All ranks act alike."""
 
 import contextlib
-import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
-from tokensan.probes import Call, Verdict, contained, dispensable
+from tokensan.probes import Verdict, contained, dispensable
 from tokensan.probes.adapters.sglang import hidden_requests, kv
 from tokensan.probes.adapters.sglang.quarantine import Quarantine
+from tokensan.probes.adapters.sglang.recomputations import INTERRUPTED, NEW_WEIGHTS, Recomputations
 from tokensan.probes.adapters.sglang.watcher import Watcher
 from tokensan.probes.diagnosis.nan.conclusion import Suspect
 from tokensan.probes.diagnosis.nan.searches import OriginSearches
 
 _WHAT = "the search for a NaN's origin"
-_INTERRUPTED = "the server was paused, flushed or reconfigured before the request's recomputation"
-_NEW_WEIGHTS = "the weights were changed or released before the request was computed again"
-_ABORTED = "SGLang aborted the request's recomputation"
 _NOT_WHOLE = "the request's recomputation could not be watched from its first token to its last"
-
-# The starts of the class names of SGLang's control messages.
-_CHANGES_WEIGHTS = (
-    *("UpdateWeightFrom", "UpdateWeightsFrom", "BeginWeightUpdate", "EndWeightUpdate"),
-    *("PluginWeightUpdate", "ReleaseMemory", "Checkpoint", "UnloadLoRA"),
-)
-_NEEDS_IDLENESS = (
-    *("FlushCache", "PauseGeneration", "AttachHiCache", "DetachHiCache", "UpdateCacheLinker"),
-    *("PdRoleSwitch", "ScaleElasticEP", *_CHANGES_WEIGHTS),
-)
 
 
 class _Search(NamedTuple):
@@ -37,7 +25,11 @@ class _Search(NamedTuple):
 
 class Origins:
     def __init__(
-        self, scheduler: Any, quarantine: Quarantine, on_every_rank: Callable[[Any], list[Any]]
+        self,
+        scheduler: Any,
+        quarantine: Quarantine,
+        recomputations: Recomputations,
+        on_every_rank: Callable[[Any], list[Any]],
     ) -> None:
         self.open: dict[Any, _Search] = {}  # by the hidden request
         self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
@@ -45,8 +37,7 @@ class Origins:
         self._searches = OriginSearches()
         self._obstacle: str | None = None
         self._suspects: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._held: list[Any] = []  # messages that wait for a hidden request's step to end
-        self._last_step_of_old_weights = -1
+        self._recomputations = recomputations
 
     def set_up(self, *, records: bool, obstacles: Iterable[str]) -> None:
         """`obstacles` are the modes in use in which no request is computed again."""
@@ -68,11 +59,10 @@ class Origins:
         suspect = Suspect(verdict, length, req.cached_tokens if shares_poison() else 0)
         if (number := self._searches.begin(suspect, has_bystanders=has_bystanders)) is None:
             return None
-        name = f"tokensan-origin-{self._on_every_rank(secrets.token_hex(8))[0]}"
         self._scheduler.device_module.synchronize()
         scan = contained("the scan of a request's KV", kv.scan)(self._runner, req, length)
         watcher = Watcher(self._runner, req.lora_id, scan)
-        hidden = hidden_requests.queue(self._scheduler, req, length, name)
+        hidden = self._recomputations.add(req, length, self._give_up)
         self.open[hidden] = _Search(number, watcher)
         return hidden
 
@@ -83,62 +73,25 @@ class Origins:
         for req in due:
             self.open[req].watcher.row = batch.reqs.index(req)
             self._quarantine.note_unpublished_nan(req)
-        yield
+        forward = _watched(self._runner.forward, [self.open[req].watcher for req in due])
+        with mock.patch.object(self._runner, "forward", forward):
+            yield
         for req in due:
             self.open[req].watcher.row = None
             if req is not batch.chunked_req:
                 self._conclude(req)
 
-    @contextlib.contextmanager
-    def watching(self, call: Call) -> Iterator[None]:
-        """Enclose `ModelRunner.forward`."""
-        with contextlib.ExitStack() as changes:
-            for watcher in self._due(call):
-                with dispensable(_WHAT):
-                    changes.enter_context(watcher.watching(call["forward_batch"]))
-            yield
-
-    def take_output(self, call: Call) -> None:
-        for watcher in self._due(call):
-            with dispensable(_WHAT):
-                watcher.take_output(call.result)
-
-    def make_way(self, messages: list[Any]) -> list[Any]:
-        """Return the messages to dispatch now. One that needs an idle server ends all searches.
-
-        It and those behind it then wait for a pass or two, until no step holds a hidden request.
-        """
-        messages, self._held = [*self._held, *messages] if self._held else messages, []
-        for req in [each for each in self.open if each.finished() or each.owner_list is None]:
-            self._give_up(req, _ABORTED)
-        for req in hidden_requests.waiting(self._scheduler):
-            if req not in self.open:  # retracted after its search, it would run again unwatched
-                hidden_requests.end(self._scheduler, req)
-        for index, message in enumerate(messages):
-            if (kind := type(message).__name__).startswith(_NEEDS_IDLENESS):
-                if changes_weights := kind.startswith(_CHANGES_WEIGHTS):
-                    self._last_step_of_old_weights = self._scheduler.forward_ct
-                for req in [*self.open]:
-                    self._give_up(req, _NEW_WEIGHTS if changes_weights else _INTERRUPTED)
-                if hidden_requests.are_in_a_batch(self._scheduler):
-                    self._held = messages[index:]
-                    return messages[:index]
-        return messages
-
     def _why_not(self, req: Any, verdict: Verdict, length: int) -> str | None:
-        if self._obstacle or self._held:
-            return self._obstacle or _INTERRUPTED
-        if (verdict.step or 0) <= self._last_step_of_old_weights:
-            return _NEW_WEIGHTS
+        if self._obstacle or self._recomputations.held:
+            return self._obstacle or INTERRUPTED
+        if (verdict.step or 0) <= self._recomputations.last_step_of_old_weights:
+            return NEW_WEIGHTS
         return hidden_requests.obstacle(self._scheduler, req, length)
-
-    def _due(self, call: Call) -> list[Watcher]:
-        watchers = (each.watcher for each in self.open.values() if call["self"] is self._runner)
-        return [each for each in watchers if each.row is not None]
 
     def _conclude(self, req: Any) -> None:
         """Whatever goes wrong on this rank, it takes its part in the exchange."""
         number, watcher = self.open.pop(req)
+        del self._recomputations.running[req]
         seen = self._on_every_rank(contained(_WHAT, watcher.report)(len(req.origin_input_ids)))
         if all(seen):
             reports, had_nans = zip(*seen, strict=True)
@@ -148,7 +101,21 @@ class Origins:
 
     def _give_up(self, req: Any, why: str) -> None:
         self._searches.give_up(self.open.pop(req).number, why)
-        hidden_requests.end(self._scheduler, req)
+
+
+def _watched(forward: Callable[..., Any], watchers: list[Watcher]) -> Callable[..., Any]:
+    def probed(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as changes:
+            for watcher in watchers:
+                with dispensable(_WHAT):
+                    changes.enter_context(watcher.watching(forward_batch))
+            result = forward(forward_batch, *args, **kwargs)
+        for watcher in watchers:
+            with dispensable(_WHAT):
+                watcher.take_output(result)
+        return result
+
+    return probed
 
 
 def unclear_rows(scheduler: Any) -> list[str]:

@@ -16,6 +16,7 @@ import torch
 
 from tokensan.probes.adapters.sglang import kv
 from tokensan.probes.adapters.sglang.kv import srt
+from tokensan.probes.adapters.sglang.requests import tokens_of
 
 _REMEMBERED_PREFIXES = 64
 
@@ -50,13 +51,18 @@ class Quarantine:
         if has_nan:
             self._has_new_nan = True
             self._with_nan[req] = is_published or self._with_nan.get(req, False)
-        if not is_published:
-            return []
-        prefix, sharers = self._distrust(_tokens(req)[: start + 1]), []
+        return self.distrust(req, start, live) if is_published else []
+
+    def distrust(self, req: Any, start: int, live: Iterable[Any]) -> list[Any]:
+        """Keep all from the cached KV of a request from `start` on. Return who holds it already.
+
+        With a `start` of -1, that is all the KV in the cache.
+        """
+        prefix, sharers = self._remember(tokens_of(req)[: start + 1]), []
         for other in live:
             if not self._scheduler.still_in_batch(other):
                 self.rekey(other)
-            elif _key(other) == _key(req) and prefix.begins(_tokens(other)):
+            elif (start < 0 or _key(other) == _key(req)) and prefix.begins(tokens_of(other)):
                 # On publishing its own KV, it would be handed what the cache has in its place.
                 other.skip_radix_cache_insert = True
                 if other is not req and other.kv.cache_protected_len > start:
@@ -64,14 +70,14 @@ class Quarantine:
         return sharers
 
     def note_unpublished_nan(self, req: Any) -> None:
-        """Have a request's KV zeroed when it lets go. It has published none of it."""
+        """Have a hidden request's KV zeroed when it lets go. It has published none of it."""
         self._has_new_nan |= req in self._with_nan  # a window may have left an earlier chunk
         self._with_nan[req] = False
 
     def rekey(self, req: Any) -> None:
         """Keep a request that waits for its prefill from matching a distrusted prefix."""
         if self._prefixes:
-            tokens, key = _tokens(req), req.extra_key or ""
+            tokens, key = tokens_of(req), req.extra_key or ""
             suffix = next((each.suffix for each in self._prefixes if each.begins(tokens)), "")
             if not key.endswith(suffix):
                 req.extra_key = key + suffix
@@ -105,7 +111,7 @@ class Quarantine:
         positions = torch.isin(slots, kv.broken_slots(self._runner, slots)).nonzero()
         return int(min(self._on_every_rank(int(positions[0]) if len(positions) else start)))
 
-    def _distrust(self, tokens: "array[int]") -> _Prefix:
+    def _remember(self, tokens: "array[int]") -> _Prefix:
         # Storage outlives the server, so no suffix is ever used twice.
         prefix = _Prefix(tokens, f"|tokensan={self._on_every_rank(secrets.token_hex(8))[0]}")
         if len(self._prefixes) < _REMEMBERED_PREFIXES:
@@ -113,10 +119,6 @@ class Quarantine:
         else:  # every request begins with no tokens
             self._prefixes = deque([prefix._replace(tokens=tokens[:0])])
         return prefix
-
-
-def _tokens(req: Any) -> "array[int]":
-    return array("q", req.origin_input_ids) + array("q", req.output_ids)
 
 
 def _key(req: Any) -> tuple[str | None, str | None]:

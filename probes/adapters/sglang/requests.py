@@ -81,6 +81,10 @@ def has_plain_prompt(req: Any) -> bool:
     return req.multimodal_inputs is None and req.input_embeds is None
 
 
+def tokens_of(req: Any) -> "array[int]":
+    return array("q", req.origin_input_ids) + array("q", req.output_ids)
+
+
 def text_of(req: Any, tokenizer: Any) -> "array[int]":
     """Return a copy of a prompt's ids, with 0 wherever one stands for an image, audio or video."""
     ids, media = array("q", req.origin_input_ids), req.multimodal_inputs

@@ -17,6 +17,7 @@ from tokensan.probes.adapters.sglang.health import is_a_health_check
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.origins import Origins
 from tokensan.probes.adapters.sglang.quarantine import Quarantine
+from tokensan.probes.adapters.sglang.recomputations import Recomputations
 from tokensan.probes.adapters.sglang.requests import describe
 
 
@@ -50,8 +51,9 @@ class Port(Scheduler):
         self.steps: FIFOCache[int, Step] = FIFOCache(self.parallel.pp_size + 3)  # by `forward_iter`
         self.arriving: Any = None  # the request whose prompt is being checked
         self.delivering = Launch({}, 0, False)
-        self.quarantine = Quarantine(scheduler, self._on_every_rank)
-        self.origins = Origins(scheduler, self.quarantine, self._on_every_rank)
+        self.quarantine = Quarantine(scheduler, self.on_every_rank)
+        self.recomputations = Recomputations(scheduler, self.on_every_rank)
+        self.origins = Origins(scheduler, self.quarantine, self.recomputations, self.on_every_rank)
         self._sharers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._to_retract: dict[Any, None] = {}  # in `settle`: the next step may be running on them
 
@@ -98,7 +100,7 @@ class Port(Scheduler):
 
     def examine(self, request_id: str, verdict: Verdict) -> bool:
         shares_poison = functools.partial(self.shares_poison, request_id)
-        hidden = self.origins.begin(self._req(request_id), verdict, self._live(), shares_poison)
+        hidden = self.origins.begin(self._req(request_id), verdict, self.live(), shares_poison)
         if hidden is not None:
             self.reqs[hidden.rid] = hidden
         return hidden is not None
@@ -110,7 +112,7 @@ class Port(Scheduler):
         req = self._req(request_id)
         inherited = kv.slots_of(self.runner, req)[: req.cached_tokens]
         is_broken = len(kv.broken_slots(self.runner, inherited)) > 0
-        return any(self._on_every_rank(is_broken or req in self._sharers))
+        return any(self.on_every_rank(is_broken or req in self._sharers))
 
     def isolate(self, verdict: Verdict, batch: Any) -> list[str]:
         """Keep a step's wrong KV from other requests. Return those that hold it already.
@@ -124,7 +126,7 @@ class Port(Scheduler):
             start = batch.prefix_lens[batch.reqs.index(req)]
         else:
             start = len(req.origin_input_ids) + len(req.output_ids) - 1
-        sharers = self.quarantine.isolate(req, start, verdict.saw_nan, self._live())
+        sharers = self.quarantine.isolate(req, start, verdict.saw_nan, self.live())
         self._sharers.update(sharers if verdict.saw_nan else ())
         return [other.rid for other in sharers]
 
@@ -156,16 +158,22 @@ class Port(Scheduler):
                 req.detach_kv()
             scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
             scheduler._add_request_to_queue(req, is_retracted=True)
-        self.quarantine.scrub(self.runners(), self._live())
+        self.quarantine.scrub(self.runners(), self.live())
 
     def runners(self) -> list[Any]:
         """Return the target's model runner and the drafter's."""
         drafters = getattr(self.scheduler.draft_worker, "_draft_model_runners", tuple)
         return [self.runner, *drafters()]
 
-    def _live(self) -> Iterator[Any]:
+    def live(self) -> Iterator[Any]:
         """Yield the requests that have not ended, in the same order on every rank."""
         yield from (req for _, req in sorted(self.reqs.items()) if _is_live(req))
+
+    def on_every_rank(self, value: Any) -> list[Any]:
+        values = [value] * self.parallel.attn_tp_size
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, value, self.scheduler.attn_tp_cpu_group)
+        return values
 
     def _req(self, request_id: str) -> Any:
         """A client may use an id again while the last step of its earlier request is in flight."""
@@ -173,12 +181,6 @@ class Port(Scheduler):
 
     def _wait_for_device(self) -> None:
         self.scheduler.device_module.synchronize()
-
-    def _on_every_rank(self, value: Any) -> list[Any]:
-        values = [value] * self.parallel.attn_tp_size
-        if len(values) > 1:
-            torch.distributed.all_gather_object(values, value, self.scheduler.attn_tp_cpu_group)
-        return values
 
 
 def _is_live(req: Any) -> bool:

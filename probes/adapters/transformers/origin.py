@@ -6,7 +6,6 @@ none of the program's hooks, and only if every module in it is a library's.
 
 import functools
 import inspect
-from collections import OrderedDict
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -14,14 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from tokensan.probes import Policy, current_policy, find_nan_origin
-from tokensan.probes.diagnosis.weights import layer_of
+from tokensan.probes.diagnosis.weights import dtype_name, is_finite, is_readable, layer_of
 from tokensan.probes.pytorch.context.reading import submodules
+from tokensan.probes.pytorch.context.twins import HOOKS, can_run_unnoticed, twin_of
 
-_LIBRARIES = (
-    *("abc", "builtins", "typing"),
-    *("bitsandbytes", "huggingface_hub", "kernels", "peft", "torch", "transformers"),
-)
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _NOTHING = dict.fromkeys(("layer", "position", "module", "parameter", "kind", "dtype"))
 
 
@@ -31,12 +26,11 @@ def nan_origin(loop: FrameType, ids: Tensor, row: int) -> dict[str, Any] | None:
     if current_policy() is Policy.ASSERT:  # the program stops here, and wants to know why
         return _run_again(model, loop, ids, row)
     modules = dict(submodules(model))
-    is_watched = any(vars(nn.modules.module)[f"_global{each}"] for each in _HOOKS)
     is_altered = any(map(_is_altered, modules.values()))
     needs_a_hook = is_altered and int(ids[row].min()) < 0  # to swap a marker out
-    if is_watched or needs_a_hook or not all(map(_is_a_librarys, modules.values())):
+    if needs_a_hook or not can_run_unnoticed(model):
         return _broken_weight(modules)
-    origin = _run_again(_twin(model, {}), loop, ids, row)
+    origin = _run_again(twin_of(model, _own_hooks), loop, ids, row)
     # A NaN that the twin does not make may be the work of a hook.
     return None if origin["kind"] == "transient" and is_altered else origin
 
@@ -71,19 +65,9 @@ def _arguments_of_generate(loop: FrameType, model: Any) -> dict[str, Tensor]:
     return {name: each for name, each in given.items() if name in accepted and type(each) is Tensor}
 
 
-def _is_a_librarys(module: nn.Module) -> bool:
-    """Return whether a module's class is a library's, with no `forward` patched into it."""
-    homes = [kind.__module__ for kind in type(module).__mro__]
-    forward = inspect.getattr_static(type(module), "forward")
-    while inspect.isfunction(forward):
-        homes.append(forward.__globals__.get("__name__", ""))
-        forward = vars(forward).get("__wrapped__")
-    return all(home.partition(".")[0] in _LIBRARIES for home in homes)
-
-
 def _is_altered(module: nn.Module) -> bool:
     state = vars(module)
-    hooks = (hook for table in _HOOKS for hook in state[table].values())
+    hooks = (hook for table in HOOKS for hook in state[table].values())
     return module.training or "forward" in state or not all(map(_is_transformers_own, hooks))
 
 
@@ -92,22 +76,8 @@ def _is_transformers_own(hook: object) -> bool:
     return type(hook) is FunctionType and hook.__module__.startswith("transformers.")
 
 
-def _twin(module: Any, made: dict[int, nn.Module]) -> Any:
-    """Return a copy of `module` with the same tensors, and no dropout or compiled call."""
-    if module is None or id(module) in made:
-        return made.get(id(module))
-    twin = made[id(module)] = object.__new__(type(module))
-    state = {
-        name: each.copy() if type(each) in (dict, OrderedDict, list, set) else each
-        for name, each in vars(module).items()
-        if name not in ("forward", "_compiled_call_impl")
-    }
-    for table in _HOOKS:
-        kept = (each for each in state[table].items() if _is_transformers_own(each[1]))
-        state[table] = OrderedDict(kept)
-    children = {name: _twin(child, made) for name, child in state["_modules"].items()}
-    vars(twin).update(state, _modules=children, training=False)
-    return twin
+def _own_hooks(module: nn.Module, table: str) -> dict[int, Any]:
+    return {key: each for key, each in vars(module)[table].items() if _is_transformers_own(each)}
 
 
 def _broken_weight(modules: dict[str, nn.Module]) -> dict[str, Any] | None:
@@ -115,11 +85,7 @@ def _broken_weight(modules: dict[str, nn.Module]) -> dict[str, Any] | None:
     for path, module in modules.items():
         parameters = {} if issubclass(type(module), nn.Embedding) else vars(module)["_parameters"]
         for name, weight in parameters.items():
-            is_plain = type(weight) is nn.Parameter and weight.dtype.is_floating_point
-            if not is_plain or weight.itemsize == 1 or weight.is_meta or not weight.numel():
-                continue
-            if not torch.stack(weight.detach().aminmax()).isfinite().all():
+            if type(weight) is nn.Parameter and is_readable(weight) and not is_finite(weight):
                 place = {"layer": layer_of(path), "module": path, "parameter": f"{path}.{name}"}
-                dtype = str(weight.dtype).removeprefix("torch.")
-                return _NOTHING | place | {"kind": "weight", "dtype": dtype}
+                return _NOTHING | place | {"kind": "weight", "dtype": dtype_name(weight)}
     return None

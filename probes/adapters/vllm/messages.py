@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokensan.probes import Stamp, Verdict
-from tokensan.probes.diagnosis.audit.comparison import Mismatch
+from tokensan.probes.diagnosis.audit.comparison import Result
 from tokensan.probes.diagnosis.nan.conclusion import RankReport
 
 _STAMP = "tokensan_stamp"
@@ -35,7 +35,7 @@ class Answer(NamedTuple):
     stage: int  # in the pipeline
     verdicts: list[Verdict]
     reports: Sequence[tuple[int, RankReport]] = ()  # on recomputations, by their numbers
-    comparisons: Sequence[tuple[int, Mismatch | str]] = ()  # or "passed", or "skipped"
+    comparisons: Sequence[tuple[int, Result]] = ()  # of audits, likewise
 
 
 def put_envelope(scheduler_output: Any, stamp: Stamp, *rest: Any) -> None:

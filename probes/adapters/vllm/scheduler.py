@@ -16,6 +16,7 @@ from tokensan.probes.adapters.vllm.recomputing.origins import Origins
 from tokensan.probes.adapters.vllm.recomputing.recomputations import Recomputations
 from tokensan.probes.adapters.vllm.requests import client_id
 from tokensan.probes.attaching.patching import Coverage, announce, coverage
+from tokensan.probes.diagnosis.audit.audits import WHAT
 from tokensan.tracer.settings import settings
 
 MODULE = "vllm.v1.core.sched.scheduler"
@@ -47,13 +48,8 @@ class _State:
         self.auditor: audits.Auditor | None = None
         if settings().audit and self.route != Route.SOCKET:
             self.auditor = audits.Auditor(scheduler, self.quarantine, ours)
-            self.quarantine.in_flight.on_release = self._released
         tokenizer: Any = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.tokenizer_size = len(tokenizer) if hasattr(tokenizer, "__len__") else sys.maxsize
-
-    def _released(self, request: Any) -> None:
-        if self.auditor is not None:
-            contained("the KV audit", self.auditor.note_release)(request)
 
     def note_what_is_left(self) -> None:
         has_work = (
@@ -91,9 +87,7 @@ def stamp(call: Call) -> None:
             traceparents[new.req_id] = headers["traceparent"]
     stamp, quarantine = state.ledger.stamp(), state.quarantine
     orders = quarantine.orders.take() if quarantine.orders.has_work else ()
-    to_compare = (
-        contained("the KV audit", state.auditor.note_step, {})(output) if state.auditor else {}
-    )
+    to_compare = contained(WHAT, state.auditor.note_step, {})(output) if state.auditor else {}
     rest = state.tokenizer_size, orders, state.route, to_compare
     messages.put_envelope(output, stamp, traceparents, *rest)
     quarantine.note_step(stamp.number, output)
@@ -131,7 +125,7 @@ def _delivering(
     if state.recomputations.running:
         contained("the search for a NaN's origin", state.origins.conclude)(answers, verdicts)
         if state.auditor is not None:
-            contained("the KV audit", state.auditor.conclude)(answers)
+            contained(WHAT, state.auditor.conclude)(answers)
         with dispensable("the end of recomputations"):
             verdicts = state.recomputations.before_delivery(verdicts)
     if verdicts or state.is_busy:
@@ -205,8 +199,7 @@ def _after_delivery(call: Call, state: _State) -> None:
     with dispensable("the end of recomputations"):
         state.recomputations.after_delivery(call.result)
     if state.auditor is not None:
-        state.auditor.replies.edit(call.result)
-        state.recomputations.has_held_outputs = bool(state.auditor.replies)
+        state.auditor.after_delivery(call.result)
     state.note_what_is_left()
 
 
@@ -239,5 +232,5 @@ PROBES = [
     *in_flight.PROBES,
     *ranks.PROBES,
     *recomputations.PROBES,
-    audits.PROBE,
+    *audits.PROBES,
 ]

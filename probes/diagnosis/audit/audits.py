@@ -1,24 +1,28 @@
-"""Chooses the requests to audit, and records how each audit ends."""
+"""Chooses the requests to audit, decides what becomes of their replies, and records that."""
 
 import atexit
+import enum
 import threading
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tokensan.probes.diagnosis.audit.comparison import Mismatch
+from tokensan.probes.diagnosis.audit.comparison import Mismatch, Result
 from tokensan.probes.guard.errors import InvalidTokenError
 from tokensan.probes.guard.scheduling.ledger import STOP_REASON_PREFIX
-from tokensan.tracer.policies import Stake, action_for
+from tokensan.tracer.policies import Policy, Stake, action_for
 from tokensan.tracer.records import Action, Cause, Event, Outcome, Severity
 from tokensan.tracer.settings import settings
 from tokensan.tracer.text import shortened
 from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import emit
 
+WHAT = "the KV audit"
 REASON = (
     f"{STOP_REASON_PREFIX}its KV cache was not what its tokens give (cause {Cause.KV_MISMATCH})"
 )
 _SECONDS_BETWEEN_COUNTS = 2.0
+_WAITING_TOKENS = 1 << 16  # whose copies are kept at once, unless replies wait for them
 
 
 class Audited(NamedTuple):
@@ -32,11 +36,25 @@ class Audited(NamedTuple):
         return {**ids, "cause": Cause.KV_MISMATCH}
 
 
+class Fate(enum.Enum):
+    """What becomes of an audited request's reply."""
+
+    SENT = enum.auto()
+    FAILED = enum.auto()
+    COMPUTED_AGAIN = enum.auto()
+
+
 class Audits:
-    def __init__(self) -> None:
+    def __init__(
+        self, policy: Callable[[], Policy] = current_policy, *, records: bool = True
+    ) -> None:
+        """Where each rank has its own, they must agree on `policy`, and only one `records`."""
         self.share = settings().audit
+        self.second_tries: set[Audited] = set()
+        self._policy, self._records = policy, records
         self._credit = 0.0
         self._counts: Counter[str] = Counter()
+        self._largest_error = 0.0
         self._lock = threading.Lock()
         atexit.register(self._write_counts)
 
@@ -47,57 +65,84 @@ class Audits:
 
     @property
     def action(self) -> Action:
-        return action_for(current_policy(), Stake.STATE)
+        return action_for(self._policy(), Stake.STATE)
 
-    def chooses(self, *, is_at_risk: bool) -> bool:
+    def chooses(self, *, is_at_risk: bool, waiting: Iterable[int] = ()) -> bool:
         """Return whether to audit a request that has ended. No random number is drawn.
 
         One that did not compute all its KV in one go is at risk, and gets the next turn. Others
-        get only the turns that those have left.
+        get only the turns that those have left. `waiting` has the lengths of the open audits.
         """
         self._credit += self.share
-        is_chosen = self._credit >= (1 if is_at_risk or self.share >= 1 else 2)
-        self._credit -= is_chosen
-        return is_chosen
+        if self._credit < (1 if is_at_risk or self.share >= 1 else 2):
+            return False
+        self._credit -= 1
+        if is_crowded := not self.holds_replies and sum(waiting) > _WAITING_TOKENS:
+            self._count(None)
+        return not is_crowded
 
-    def count(self, result: str) -> None:
-        """Count an audit as "passed" or "skipped"."""
+    def fate(
+        self, request: Audited, result: Result, *, is_held: bool, can_start_over: bool
+    ) -> Fate:
+        """Decide on a reply. It can start over if its client has seen none of it."""
+        if not (isinstance(result, Mismatch) and is_held and self.action is Action.FAILED):
+            return Fate.SENT
+        may_heal = can_start_over and settings().recover and request not in self.second_tries
+        return Fate.COMPUTED_AGAIN if may_heal else Fate.FAILED
+
+    def record(self, request: Audited, result: Result, fate: Fate, **known: Any) -> None:
+        """Record how an audit has ended. Under `assert`, a mismatch raises.
+
+        `known` has a mismatch's `block`, `source`, `owner` or a better `kind`.
+        """
+        if not isinstance(result, Mismatch):
+            self._count(result and result.error)
+            self.end_second_try(request, Outcome.RECOVERED if result else Outcome.CONTINUED)
+            return
+        mismatch = result._asdict() | {"source": None, "owner": None} | known
+        del mismatch["copy_at"]
+        mismatch["owner"] = mismatch["owner"] and shortened(mismatch["owner"])
+        self._emit(Event.KV_MISMATCH, request, kv_mismatch=mismatch, policy=self._policy())
+        if fate is Fate.COMPUTED_AGAIN:
+            self.second_tries.add(request)
+            if self._records:
+                emit(Event.RETRY, **request.identity())
+            return
+        self.second_tries.discard(request)
+        if self.action is Action.RAISED:
+            self._emit(Event.OUTCOME, request, outcome=Outcome.RAISED)
+            emit(Event.ENGINE_STOPPED, reason="assert", error=InvalidTokenError.__name__)
+            text = f"the KV cache of request {request.client_id!r} is not what its tokens give"
+            raise InvalidTokenError(text, request_id=request.client_id, site=Event.KV_MISMATCH)
+        outcome = Outcome.REQUEST_FAILED if fate is Fate.FAILED else Outcome.OBSERVED
+        self._emit(Event.OUTCOME, request, outcome=outcome)
+
+    def end_second_try(self, request: Audited, outcome: Outcome) -> None:
+        """Record the outcome of a request that has ended, if it was computed again."""
+        if request in self.second_tries:
+            self.second_tries.remove(request)
+            self._emit(Event.OUTCOME, request, outcome=outcome)
+
+    def _emit(self, event: Event, request: Audited, **fields: Any) -> None:
+        if self._records:
+            emit(event, Severity.FAULT, action=self.action, **request.identity(), **fields)
+
+    def _count(self, error: float | None) -> None:
+        """Count an audit as passed with this error, or as skipped."""
+        if not self._records:
+            return
         with self._lock:
             if not self._counts:
                 timer = threading.Timer(_SECONDS_BETWEEN_COUNTS, self._write_counts)
                 timer.daemon = True
                 timer.start()
-            self._counts[result] += 1
-
-    def record(self, request: Audited, found: Mismatch, **known: Any) -> None:
-        """Record a mismatch. `known` has its `block`, `source`, `owner` or a better `kind`."""
-        mismatch = found._asdict() | {"source": None, "owner": None} | known
-        del mismatch["copy_at"]
-        mismatch["owner"] = mismatch["owner"] and shortened(mismatch["owner"])
-        fields = {"action": self.action, "policy": current_policy(), **request.identity()}
-        emit(Event.KV_MISMATCH, Severity.FAULT, kv_mismatch=mismatch, **fields)
-
-    def note_retry(self, request: Audited) -> None:
-        emit(Event.RETRY, **request.identity())
-
-    def end(self, request: Audited, outcome: Outcome) -> None:
-        emit(
-            Event.OUTCOME, Severity.FAULT, action=self.action, outcome=outcome, **request.identity()
-        )
-
-    def end_unhealed(self, request: Audited, *, is_held: bool) -> bool:
-        """Record a mismatch's outcome, and return whether to fail the reply. `assert` raises."""
-        if self.action is Action.RAISED:
-            self.end(request, Outcome.RAISED)
-            emit(Event.ENGINE_STOPPED, reason="assert", error=InvalidTokenError.__name__)
-            text = f"the KV cache of request {request.client_id!r} is not what its tokens give"
-            raise InvalidTokenError(text, request_id=request.client_id, site=Event.KV_MISMATCH)
-        fails = is_held and self.action is Action.FAILED
-        self.end(request, Outcome.REQUEST_FAILED if fails else Outcome.OBSERVED)
-        return fails
+            self._counts["skipped" if error is None else "passed"] += 1
+            self._largest_error = max(self._largest_error, error or 0)
 
     def _write_counts(self) -> None:
         with self._lock:
             counts, self._counts = self._counts, Counter()
+            error, self._largest_error = round(self._largest_error, 3), 0.0
         if counts:
-            emit(Event.AUDITS, passed=counts["passed"], skipped=counts["skipped"])
+            passed, skipped = counts["passed"], counts["skipped"]
+            emit(Event.AUDITS, passed=passed, skipped=skipped, largest_error=error)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokensan.probes.diagnosis.weights import is_finite
+
 # One layer's keys and values, or its one latent. Each is [positions, features].
 Entries = tuple[Tensor, ...]
 
@@ -27,6 +29,13 @@ class Mismatch(NamedTuple):
     kind: str
     copy_at: Any = None  # of a `foreign` value: its place in the pool, as `Pool` gave it
     block: int | None = None  # that holds `position`
+
+
+class Match(NamedTuple):
+    error: float  # the largest, of one position in one layer
+
+
+Result = Mismatch | Match | None  # None if there was nothing sound to compare with
 
 
 class Layer(NamedTuple):
@@ -63,12 +72,16 @@ def compare(
     has_experts: bool,
     pool: Pool,
     values_of_ids: ValuesOfIds | None = None,
-) -> Mismatch | None:
-    errors = {layer: errors_of(read(layer)).cpu() for layer in layers}
+) -> Result:
+    errors = {}
+    for number in layers:
+        if not _has_finite_reference(pair := read(number)):
+            return None
+        errors[number] = errors_of(pair).cpu()
     wrong = {layer: _is_wrong(each, has_experts and layer > 0) for layer, each in errors.items()}
     firsts = [(int(each.int().argmax()), layer) for layer, each in wrong.items() if each.any()]
     if not firsts:
-        return None
+        return Match(max(float(each.max()) for each in errors.values())) if errors else None
     position, layer = min(firsts)
     length = int(wrong[layer][position:].int().cumprod(0).sum())
     error = float(errors[layer][position : position + length].mean())
@@ -76,6 +89,19 @@ def compare(
     return Mismatch(
         position, layer, length, round(error, 3) if error < math.inf else None, kind, copy_at
     )
+
+
+def worst(results: Iterable[Result]) -> Result:
+    """Return the result of an audit, given that of each rank."""
+    results = [*results]
+    if found := [each for each in results if isinstance(each, Mismatch)]:
+        return min(found, key=lambda each: (each.position, each.layer, each.kind == "unknown"))
+    return max(filter(None, results), default=None)
+
+
+def _has_finite_reference(layer: Layer) -> bool:
+    held = slice(None) if layer.is_held is None else layer.is_held
+    return all(is_finite(each[held]) for each in layer.fresh)
 
 
 def _is_wrong(errors: Tensor, follows_experts: bool) -> Tensor:

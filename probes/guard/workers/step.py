@@ -23,6 +23,7 @@ from tokensan.kernels.guard.board import WINDOW, Finding, Health, window_start
 from tokensan.kernels.guard.interface import Pass, Rows, Sampled
 from tokensan.probes.attaching.own_errors import AdapterError, dispensable
 from tokensan.probes.guard.sites import Role, Site
+from tokensan.probes.guard.verdict import Verdict
 from tokensan.probes.guard.workers import planting
 from tokensan.probes.guard.workers.findings import Findings
 from tokensan.probes.guard.workers.step_state import StepState
@@ -33,6 +34,7 @@ ID_TYPES = (torch.int32, torch.int64)
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ONE_A_REQUEST = Rows()
 _ENDED_BY_PLACEHOLDER = Sampled()
+_UNSEEN = Finding.of_row(Health.UNSEEN)
 # Reading an enum's member takes a twentieth of a whole check's time.
 _INPUT, _SAMPLED, _TARGET = Role.INPUT, Role.SAMPLED, Pass.TARGET
 
@@ -181,8 +183,13 @@ class Step(StepState):
 
     def condemn(self, site: Site, request_id: str, **own_fields: Any) -> None:
         """Report that the weights or the KV that a request is computed from are wrong."""
-        finding, site = Finding.of_row(Health.UNSEEN), site._replace(role=Role.STATE)
-        self.findings.report(self, site, finding, request_id, own_fields)
+        self.findings.report(self, site._replace(role=Role.STATE), _UNSEEN, request_id, own_fields)
+
+    def condemn_late(self, site: Site, request_id: str, **own_fields: Any) -> Verdict | None:
+        """Do as `condemn` after the step's verdicts were collected, and return this one."""
+        site = site._replace(role=Role.STATE)
+        with self.findings.lock:
+            return self.findings.judge.judge(self, site, _UNSEEN, request_id, own_fields)
 
     def check_sampled(
         self, site: Site, ids: Tensor, bound: int, sampled: Sampled = _ENDED_BY_PLACEHOLDER

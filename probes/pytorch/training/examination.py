@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tokensan.probes.pytorch.context import reading, stack
+from tokensan.probes.pytorch.context.twins import can_run_unnoticed
 from tokensan.probes.pytorch.training import graph, rerun, saved_values, variables
 from tokensan.probes.pytorch.training.backward import Backward
 from tokensan.probes.pytorch.training.batches import about_rows
@@ -111,7 +112,7 @@ class Examination:
                 continue
             if any(is_broken(held.tensor, may_mask=True) for _, held in named_tensors(call)):
                 continue
-            may_run = self._is_stopping or rerun.can_run_unnoticed(model)
+            may_run = self._is_stopping or can_run_unnoticed(model)
             if may_run and (birth := rerun.find_birth(model, call)) is not None:
                 place = Place(birth.operation, birth.module_id, None)
                 yield self._made(place, birth.output, birth.is_masked)

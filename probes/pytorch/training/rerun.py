@@ -5,10 +5,7 @@ The program cannot notice that, as long as every module in the model is a librar
 """
 
 import contextlib
-import functools
-import inspect
 import math
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tokensan.probes.pytorch.context import reading
+from tokensan.probes.pytorch.context.twins import twin_of
 from tokensan.probes.pytorch.training.forward import Held, ModelCall
 from tokensan.probes.pytorch.training.tensors import is_broken
 
-_LIBRARIES = (
-    *("abc", "builtins", "typing"),
-    *("huggingface_hub", "kernels", "peft", "torch", "transformers"),
-)
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution")  # elsewhere -inf may be a mask
 _FILLS = ("empty", "new_empty", "full", "new_full", "fill", "scalar_tensor", "lift_fresh")
 
@@ -35,16 +29,12 @@ class Birth(NamedTuple):
     is_masked: bool  # it is a softmax, and got a row that is all -inf
 
 
-def can_run_unnoticed(model: nn.Module) -> bool:
-    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    return not any(hooks) and all(_is_a_librarys(each) for _, each in reading.submodules(model))
-
-
 def is_whole(model: nn.Module) -> bool:
     """Return whether a forward pass needs no other rank, and writes to no weight."""
     for _, module in reading.submodules(model):
         weights = filter(lambda each: each is not None, module._parameters.values())
-        is_sharded = any(kind.__module__.startswith("torch.distributed") for kind in _kinds(module))
+        homes = (kind.__module__ for kind in type(module).__mro__)
+        is_sharded = any(each.startswith("torch.distributed") for each in homes)
         if is_sharded or vars(module).get("max_norm") is not None:
             return False
         if any(type(each) is not nn.Parameter or each.is_meta for each in weights):
@@ -62,7 +52,7 @@ def find_birth(model: nn.Module, call: ModelCall) -> Birth | None:
     args = [each for key, each in given.items() if isinstance(key, int)]
     kwargs = {key: each for key, each in given.items() if isinstance(key, str)}
     finder = _Finder()
-    twin = _twin(model, finder.running, {})
+    twin = twin_of(model, finder.hooks)
     devices = {each.device.index for each in tree_leaves(given) if getattr(each, "is_cuda", False)}
     with contextlib.ExitStack() as context:
         context.enter_context(contextlib.suppress(Exception))  # not every model can run this way
@@ -86,6 +76,15 @@ class _Finder(TorchDispatchMode):
         self.running: list[int] = []  # the ids of the modules that the running twins stand for
         self.birth: Birth | None = None
 
+    def hooks(self, module: nn.Module, table: str) -> dict[int, Any]:
+        def enter(*_: Any) -> None:
+            self.running.append(id(module))
+
+        def leave(*_: Any) -> None:
+            self.running.pop()
+
+        return {-1: leave if table == "_forward_hooks" else enter}
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.strip("_")
         if self.birth is not None or func.is_view or name.startswith(_FILLS):
@@ -97,47 +96,3 @@ class _Finder(TorchDispatchMode):
             is_masked = "softmax" in name and bool((args[0] == -math.inf).all(args[1]).any())
             self.birth = Birth(self.running[-1], name, output.clone(), is_masked)
         return result
-
-
-def _kinds(module: nn.Module) -> tuple[type, ...]:
-    return type(module).__mro__
-
-
-def _is_a_librarys(module: nn.Module) -> bool:
-    """Return whether a module's class is a library's, and it holds no function of the program's."""
-    functions = [inspect.getattr_static(type(module), "forward"), *vars(module).values()]
-    homes = [kind.__module__ for kind in _kinds(module)]
-    for function in functions:
-        if function is vars(module).get("forward"):
-            continue  # the twin drops it
-        while type(function) is functools.partial:
-            function = function.func
-        if callable(function) and not inspect.isfunction(function):
-            # A method is bound to the original, whose hooks it would run.
-            homes.append("" if inspect.ismethod(function) else type(function).__module__)
-        while inspect.isfunction(function):
-            homes.append(function.__globals__.get("__name__", ""))
-            function = vars(function).get("__wrapped__")
-    return all(home.partition(".")[0] in _LIBRARIES for home in homes)
-
-
-def _twin(module: Any, running: list[int], made: dict[int, nn.Module]) -> Any:
-    if module is None or id(module) in made:
-        return made.get(id(module))
-    if type(module).__name__ == "OptimizedModule":
-        return _twin(module._orig_mod, running, made)
-    twin = made[id(module)] = object.__new__(type(module))
-    state = {
-        name: each.copy() if type(each) in (dict, OrderedDict, list, set) else each
-        for name, each in vars(module).items()
-        if name not in ("forward", "_compiled_call_impl")
-    }
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    state["_forward_pre_hooks"] = OrderedDict({-1: lambda *_: running.append(id(module))})
-    state["_forward_hooks"] = OrderedDict({-1: leave})
-    children = {name: _twin(child, running, made) for name, child in state["_modules"].items()}
-    vars(twin).update(state, _modules=children, training=False)
-    return twin

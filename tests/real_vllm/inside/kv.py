@@ -1,51 +1,85 @@
-"""Runs in a rig: overwrites a part of a running request's KV cache."""
+"""Runs in a rig: overwrites a part of a request's KV, as it runs or where it is cached."""
+
+import ctypes
 
 import torch
 from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind
 
+from tests.differential.mismatches import BLOCK, NO_COPY, OTHER_ID, Corruption
 from tests.real_vllm.inside.nan import _caches
 from tests.real_vllm.inside.offline import STEP_LIMIT, _core, _drain, _samples
 
-BLOCK = 16
+
+def run_corrupted(llm, name, prompts, fault, source="computed", rank=None, streams=True, **params):
+    """Plants `fault` in the KV of the first prompt, and gives the samples of both.
+
+    The second is the donor of foreign values. A wrong token's values come from a twin.
+    """
+    fault, (own, other), results = Corruption(*fault), prompts, {}
+    donor, start = fault.donor(own, other)
+    params["output_kind"] = RequestOutputKind["CUMULATIVE" if streams else "FINAL_ONLY"]
+    has_bad_input = fault.kind == "wrong_token" and source == "computed" and rank is None
+    if has_bad_input:
+        params["extra_args"] = {"fault": "prompt", "fault_value": OTHER_ID, "fault_once": 1}
+        params["extra_args"]["fault_at"] = fault.position
+    elif fault.kind == "wrong_token":
+        twin = _begin(llm, f"{name}-twin", donor, cache_salt=name)
+        _finish(llm, results)
+    if source == "computed":
+        blocks = _begin(llm, name, own, **params)
+    else:
+        blocks = _begin(llm, f"{name}-first", own)
+        _finish(llm, results)
+    others = _begin(llm, f"{name}-other", other, max_tokens=8)
+    if source != "computed":
+        _finish(llm, results)
+    if not has_bad_input:
+        donors = twin if fault.kind == "wrong_token" else blocks if donor is own else others
+        places = _slots(blocks, fault.position, fault), _slots(donors, start, fault)
+        arguments = tuple(fault), *places, source, rank
+        _core(llm).model_executor.collective_rpc(_write, args=arguments)
+    if source == "offload":
+        assert llm.reset_prefix_cache()
+    if source != "computed":
+        _begin(llm, name, own, **params)
+    _finish(llm, results)
+    return [results[name], results[f"{name}-other"]]
 
 
-def run_corrupted(llm, name, prompts, fault, rank=None):
-    """Runs two prompts, and plants `fault` in the first one's prompt once that is computed."""
-    engine, core, (kind, position, length, layer) = llm.llm_engine, _core(llm), fault
-    names, results = [name, f"{name}-other"], {}
-    for each, prompt, max_tokens in zip(names, prompts, (4, 8), strict=True):
-        extras = {"fault": "prompt", "fault_value": 7, "fault_at": position}
-        params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=1)
-        params.extra_args = extras if kind == "wrong_token" and each == name else None
-        engine.add_request(each, {"prompt_token_ids": prompt}, params)
-    engine.step()
-    manager = core.scheduler.kv_cache_manager
-    own, other = (manager.get_block_ids(each.request_id)[0] for each in core.scheduler.running)
+def _begin(llm, name, prompt, cache_salt=None, max_tokens=6, **params):
+    """Adds a request, and gives its blocks once its prompt is on its way through the model."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=1, **params)
+    prompt = {"prompt_token_ids": prompt} | ({"cache_salt": cache_salt} if cache_salt else {})
+    request_id = llm.llm_engine.add_request(name, prompt, params)
+    assert not any(each.finished for each in llm.llm_engine.step())
+    return _core(llm).scheduler.kv_cache_manager.get_block_ids(request_id)[0]
 
-    def slots(blocks, start):
-        return [(blocks[each // BLOCK], each % BLOCK) for each in range(start, start + length)]
 
-    sources = {
-        "foreign": slots(other, position),
-        "shifted": slots(own, (position + BLOCK) % (3 * BLOCK)),
-        "unknown": None,
-    }
-    if kind in sources:
-        core.model_executor.collective_rpc(
-            _write, args=(slots(own, position), sources[kind], layer, rank)
-        )
+def _finish(llm, results):
     for _ in range(STEP_LIMIT):
-        results |= {each.request_id: _samples(each)[0] for each in engine.step()}
+        if llm.llm_engine.has_unfinished_requests():
+            results |= {each.request_id: _samples(each)[0] for each in llm.llm_engine.step()}
     _drain(llm)
-    return [results[each] for each in names]
 
 
-def _write(worker, slots, sources, layer, rank):
-    caches = _caches(worker.model_runner.get_model()) if rank in (None, worker.rank) else []
-    with torch.inference_mode():
-        for cache in caches if layer is None else caches[layer : layer + 1]:
-            for number, (block, offset) in enumerate(slots):
-                if sources:
-                    cache[block, :, offset] = cache[sources[number][0], :, sources[number][1]]
-                else:
-                    cache[block, :, offset] = torch.randn_like(cache[block, :, offset])
+def _slots(blocks, start, fault):
+    return [(blocks[each // BLOCK], each % BLOCK) for each in range(start, start + fault.length)]
+
+
+@torch.inference_mode()
+def _write(worker, fault, slots, donors, source, rank):
+    fault, caches = Corruption(*fault), _caches(worker.model_runner.get_model())
+    if rank not in (None, worker.rank):
+        return
+    for cache in caches if fault.layer is None else [caches[fault.layer]]:
+        page = cache[slots[0][0]]
+        sound = page.clone()
+        for (_, offset), (block, place) in zip(slots, donors, strict=True):
+            values = cache[block, :, place] * (NO_COPY if fault.kind == "wrong_token" else 1)
+            page[:, offset] = torch.randn_like(values) if fault.kind == "unknown" else values
+        if source == "offload":
+            from cpu_rig.offloading import host_address
+
+            ctypes.memmove(host_address(page.data_ptr()), page.data_ptr(), page.nbytes)
+            page.copy_(sound)

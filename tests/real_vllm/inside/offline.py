@@ -152,6 +152,8 @@ def _sampling_params(request):
     fields.pop("cache_salt", None)
     if fields.pop("stream", False):
         fields["output_kind"] = RequestOutputKind.DELTA
+    if fields.pop("whole", False):  # as a server asks for a reply that is not streamed
+        fields["output_kind"] = RequestOutputKind.FINAL_ONLY
     fields["extra_args"] = fields.pop("vllm_xargs", None)
     if "structured_outputs" in fields:
         fields["structured_outputs"] = StructuredOutputsParams(**fields["structured_outputs"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokensan.probes import STOP_REASON_PREFIX, Call, Ledger, Probe, blamed_parameters
 from tokensan.probes.adapters.vllm.frontend import health, routes
+from tokensan.probes.adapters.vllm.recomputing import second_tries
 from tokensan.probes.adapters.vllm.requests import client_id
 
 MODULE = "vllm.v1.engine.output_processor"
@@ -18,6 +19,8 @@ def note_failures(call: Call) -> None:
     for output in outputs:
         reason = output.stop_reason
         if reason is not None and isinstance(reason, str) and reason.startswith(STOP_REASON_PREFIX):
+            if second_tries.forget_first_try(processor, output):
+                continue
             if (state := processor.request_states.get(output.request_id)) is not None:
                 _tell_the_caller(state, output, reason)
             if check is not None and not blamed_parameters(reason):
@@ -69,6 +72,7 @@ PROBES = [
         failed=crashed,
     ),
     Probe("request queues", MODULE, "RequestOutputCollector.__init__", after=routes.note_call),
+    *second_tries.FRONT_END_PROBES,
     *(
         Probe(
             "pooling outputs", "vllm.outputs", f"{kind}RequestOutput.from_base", after=keep_the_nan

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tokensan.probes import contained
+from tokensan.probes.adapters.kit.first_values import values_of_ids
 from tokensan.probes.adapters.vllm.kv import layouts
 from tokensan.probes.adapters.vllm.kv.orders import Copy
 from tokensan.probes.attaching.patching import Coverage, announce
-from tokensan.probes.diagnosis.audit.comparison import Entries, Layer, Mismatch, compare
-from tokensan.probes.diagnosis.weights import is_finite, layer_of
+from tokensan.probes.diagnosis.audit.audits import WHAT
+from tokensan.probes.diagnosis.audit.comparison import Entries, Layer, Mismatch, Result, compare
+from tokensan.probes.diagnosis.weights import layer_of
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-_BLOCKS_AT_ONCE, _IDS_AT_ONCE = 256, 8192
+_BLOCKS_AT_ONCE = 256
 _UNREADABLE = "the KV cache cannot be read in this layout, so every audit is skipped"
 
 Tables = Sequence[Sequence[int]]  # block ids, for each KV cache group
@@ -28,7 +29,7 @@ class Comparer:
 
     def announce(self) -> None:
         if not self._layers:
-            announce("the KV audit", Coverage([], {}, can_repair=True), [_UNREADABLE])
+            announce(WHAT, Coverage([], {}, can_repair=True), [_UNREADABLE])
 
     @torch.inference_mode()
     def copy(self, order: Copy) -> None:
@@ -44,8 +45,8 @@ class Comparer:
         for request_id in request_ids & self.copies.keys():
             del self.copies[request_id]
 
-    def results(self, due: Mapping[str, Tables]) -> list[tuple[int, Mismatch | str]]:
-        compare_one = contained("the KV audit", self._compare, "skipped")
+    def results(self, due: Mapping[str, Tables]) -> list[tuple[int, Result]]:
+        compare_one = contained(WHAT, self._compare)
         pairs = [
             (self.copies.pop(name), tables) for name, tables in due.items() if name in self.copies
         ]
@@ -89,8 +90,8 @@ class Comparer:
         return tables[group][: -(-length // spec.block_size)]
 
     @torch.inference_mode()
-    def _compare(self, order: Copy, live: dict[int, Entries], fresh: Tables) -> Mismatch | str:
-        device, length = self._runner.device, order.length
+    def _compare(self, order: Copy, live: dict[int, Entries], fresh: Tables) -> Result:
+        runner, device, length = self._runner, self._runner.device, order.length
 
         def read(layer: int) -> Layer:
             tables = torch.tensor(
@@ -115,30 +116,19 @@ class Comparer:
                     functools.partial(_place, blocks, spec.block_size),
                 )
 
-        def is_sound(layer: int) -> bool:
-            found = read(layer)
-            return all(is_finite(each[found.is_held]) for each in found.fresh)
-
-        if not live or not all(map(is_sound, live)):
-            return "skipped"
-        has_experts = bool(self._runner.model_config.is_moe)
-        found = compare(
-            live, read, has_experts=has_experts, pool=pool, values_of_ids=self._values_of_ids
-        )
-        if found is None:
-            return "passed"
-        return found._replace(block=self._blocks(found.layer, order.blocks, found.position + 1)[-1])
-
-    def _values_of_ids(self) -> Iterator[Tensor]:
-        """Yield the first layer's values for every id, if the model is built as Llama is."""
-        runner, modules = self._runner, dict(self._runner.get_model().named_modules())
-        names = ("embed_tokens", "layers.0.input_layernorm", "layers.0.self_attn.qkv_proj")
-        table, norm, project = (modules.get(f"model.{name}") for name in names)
-        # Adapters go by the batch's rows, and other ranks would not join a collective.
         is_plain = not runner.lora_config and runner.vllm_config.parallel_config.world_size == 1
-        if is_plain and table and norm and project and hasattr(table, "weight"):
-            for rows in table.weight.split(_IDS_AT_ONCE):
-                yield project(norm(rows))[0][:, -project.output_partition_sizes[-1] :]
+        found = compare(
+            live,
+            read,
+            has_experts=bool(runner.model_config.is_moe),
+            pool=pool,
+            values_of_ids=functools.partial(values_of_ids, runner.get_model())
+            if is_plain
+            else None,
+        )
+        if not isinstance(found, Mismatch):
+            return found
+        return found._replace(block=self._blocks(found.layer, order.blocks, found.position + 1)[-1])
 
 
 def _place(blocks: list[int], size: int, slot: int) -> tuple[int, int]:

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokensan.probes.diagnosis.audit.audits import REASON
-
-_NOBODY = "tokensan-held"  # a front end passes over the output of a request that it does not know
+from tokensan.probes.adapters.vllm.recomputing.second_tries import NOBODY
 
 
 class _Held(NamedTuple):
@@ -21,17 +19,18 @@ class HeldReplies:
     def __init__(self) -> None:
         self.wanted: set[str] = set()  # the requests whose last output is in this step's
         self._held: dict[str, _Held] = {}
-        self._due: dict[str, bool] = {}  # and whether each has to fail
+        self._due: dict[str, str | None] = {}  # with the reason, if it is to be an error
 
     def __bool__(self) -> bool:
         return bool(self.wanted or self._held)
 
-    def __contains__(self, request_id: str) -> bool:
-        return request_id in self.wanted or request_id in self._held
+    def is_awaited(self, request_id: str) -> bool:
+        is_held = request_id in self.wanted or request_id in self._held
+        return is_held and request_id not in self._due
 
-    def let_go(self, request_id: str, *, fails: bool = False) -> None:
-        if request_id in self:
-            self._due[request_id] = fails
+    def let_go(self, request_id: str, error: str | None) -> None:
+        if self.is_awaited(request_id):
+            self._due[request_id] = error
 
     def edit(self, outputs: dict[int, Any]) -> None:
         """Take the wanted outputs out of a step's, and put in those that are due."""
@@ -41,17 +40,17 @@ class HeldReplies:
                 if output.finished and output.request_id in self.wanted:
                     rows = None if packed is None else packed.slice_request(index)
                     self._held[output.request_id] = _Held(client, copy.copy(output), rows)
-                    output.request_id = _NOBODY  # the packed rows go by each output's place
+                    output.request_id = NOBODY  # the packed rows go by each output's place
         due, self._due, self.wanted = self._due, {}, set()
-        for request_id, fails in due.items():
+        for request_id, error in due.items():
             if (held := self._held.pop(request_id, None)) is not None:
-                _append(outputs, held, fails)
+                _append(outputs, held, error)
 
 
-def _append(outputs: dict[int, Any], held: _Held, fails: bool) -> None:
+def _append(outputs: dict[int, Any], held: _Held, error: str | None) -> None:
     engine, output = sys.modules["vllm.v1.engine"], held.output
-    if fails:
-        output.finish_reason, output.stop_reason = engine.FinishReason.ERROR, REASON
+    if error is not None:
+        output.finish_reason, output.stop_reason = engine.FinishReason.ERROR, error
     batch = outputs.setdefault(held.client, engine.EngineCoreOutputs())
     packed = getattr(batch, "packed_logprobs", None)
     if packed is not None or held.logprobs is not None:

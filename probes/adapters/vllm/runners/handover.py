@@ -13,7 +13,7 @@ from tokensan.probes.adapters.vllm import messages, ranks
 from tokensan.probes.adapters.vllm.messages import Answer
 from tokensan.probes.adapters.vllm.ranks import Route
 from tokensan.probes.adapters.vllm.requests import RequestBook
-from tokensan.probes.diagnosis.audit.comparison import Mismatch
+from tokensan.probes.diagnosis.audit.comparison import Result
 from tokensan.probes.diagnosis.nan.conclusion import RankReport
 
 POOLED = Site(Event.RESULT, "ModelRunnerOutput.pooler_output")
@@ -32,7 +32,7 @@ class Handover:
     def __init__(self, session: Session, book: RequestBook, site: Site, vocab_size: int) -> None:
         self.envelope = messages.Envelope()
         self.reports: dict[Step, list[tuple[int, RankReport]]] = {}  # on recomputations
-        self.comparisons: dict[Step, list[tuple[int, Mismatch | str]]] = {}
+        self.comparisons: dict[Step, list[tuple[int, Result]]] = {}
         self._session, self._book, self._site, self._vocab_size = session, book, site, vocab_size
         self._stage, self._is_last_stage = ranks.stage(), ranks.is_last_stage()
         self._returns_output = ranks.returns_output()

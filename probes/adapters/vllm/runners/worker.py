@@ -32,7 +32,6 @@ from tokensan.probes.adapters.vllm.requests import RequestBook
 from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
 from tokensan.probes.adapters.vllm.runners.handover import NAN_PROBE, Handover
 from tokensan.probes.adapters.vllm.weights import changes
-from tokensan.probes.adapters.vllm.weights.changes import WeightChanges
 from tokensan.probes.attaching.patching import attach
 from tokensan.probes.guard.workers.step import running
 from tokensan.tracer.settings import settings
@@ -86,7 +85,7 @@ class Worker:
 
         self._book = RequestBook(model)
         self.watcher, self.comparer = Watcher(runner), Comparer(runner)
-        self.weights = WeightChanges(runner)
+        self.weights = changes.follow(runner)
         self._stages = stages | {Stage.OUTPUT} if stages and returns_output else stages
         self.session = adapter.session(
             runner,
@@ -139,7 +138,8 @@ class Worker:
         step = self.step = self.session.step(stamp=envelope.stamp, is_decode=is_decode)
         step.memo = self
         if self.weights.are_in_doubt:
-            self.weights.before_step(step, scheduler_output)
+            new_ids = [each.req_id for each in scheduler_output.scheduled_new_reqs]
+            self.weights.before_step(step, scheduled if step.repair else new_ids)
         for new in scheduler_output.scheduled_new_reqs:
             self.arrivals.check(step, new)
         if step.watched:

@@ -5,7 +5,7 @@ import importlib
 from sglang_rig import absent_packages
 
 _PARTS = """loopback idling speculation caches data_parallel whole_pages faults weights images waves
-    unpinned without"""
+    unpinned without wrong_kv"""
 
 absent_packages.install()  # SGLang asks for its platform before it runs plugins.
 

@@ -57,6 +57,7 @@ class Planter:
         self.runner = runner
         self.rank = rank
         self.faults = {}
+        self.spent_prompts = set()
         self.due = []
         self.speculating = False
         if runner.model_config.enforce_eager:
@@ -103,7 +104,8 @@ class Planter:
                 len(request.prompt_token_ids),
             )
             self.faults.setdefault(request.req_id, fault)  # V2 is sent a preempted request anew.
-            if fault.kind == "prompt":
+            if fault.kind == "prompt" and request.req_id not in self.spent_prompts:
+                self.spent_prompts.update([request.req_id] * fault.once)
                 for field in ("prompt_token_ids", "prefill_token_ids"):
                     if ids := list(getattr(request, field, None) or ()):
                         ids[fault.at] = fault.value

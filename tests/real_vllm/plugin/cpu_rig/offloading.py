@@ -11,6 +11,13 @@ from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
 from cpu_rig.cuda_stand_ins import do_nothing
 
+_copies = []  # destination, source and size
+
+
+def host_address(address):
+    """Where the bytes at this address on the device were last stored."""
+    return next(to + address - at for to, at, size in _copies[::-1] if at <= address < at + size)
+
 
 class Stream(CopyStream):
     wait_for_compute = make_compute_wait = wait_for = abort = do_nothing
@@ -19,7 +26,8 @@ class Stream(CopyStream):
     def submit(self, batch, num_ops):
         for each in range(num_ops):
             copy = batch.dst_ptrs[each], batch.src_ptrs[each], batch.sizes[each]
-            ctypes.memmove(*map(int, copy))
+            _copies.append(tuple(map(int, copy)))
+            ctypes.memmove(*_copies[-1])
 
     def done(self):
         return True

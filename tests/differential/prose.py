@@ -1,0 +1,41 @@
+"""Clean traffic in English, for a trained model whose audits must all pass."""
+
+import random
+import re
+from pydoc_data.topics import topics
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from tests.support.wrapped import wait_until
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def trained_model():
+    return snapshot_download(_MODEL, allow_patterns=["*.json", "model.safetensors"])
+
+
+def prompts(seed, count):
+    """Pieces of Python's reference manual. Every third goes on from an earlier one."""
+    text = re.sub(r"[ \n]+", " ", " ".join(topics.values()))
+    ids = Tokenizer.from_file(f"{trained_model()}/tokenizer.json").encode(text).ids
+    dice, starts = random.Random(seed), []
+    for number in range(count):
+        is_a_repeat = number % 3 == 2
+        starts.append(dice.choice(starts[-16:]) if is_a_repeat else dice.randrange(len(ids) - 400))
+        length = dice.randrange(100, 140) if number % 50 == 49 else dice.randrange(18, 44)
+        yield ids[starts[-1] : starts[-1] + length]
+
+
+def assert_all_passed(trace, count):
+    """Gives the largest error."""
+
+    def total(*names):
+        return sum(each[name] for each in trace.records("kv_audits") for name in names)
+
+    assert trace.incidents() == []
+    assert trace.records("probe_error") == []
+    wait_until(lambda: total("passed", "skipped") >= count)
+    assert (total("passed"), total("skipped")) == (count, 0)
+    return max(each["largest_error"] for each in trace.records("kv_audits"))

@@ -1,0 +1,220 @@
+"""The audit finds KV that a request's tokens did not make, in real SGLang."""
+
+import json
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.differential import prose
+from tests.differential.mismatches import (
+    BLOCK,
+    OTHER_ID,
+    SOURCES,
+    Corruption,
+    assert_found,
+    corruptions,
+    prompt,
+    summary,
+)
+from tests.real_sglang import checkpoints as own_checkpoints
+from tests.real_sglang.differential_rows import HOST, RETRACTS
+from tests.real_sglang.origin_sweep import YARN
+from tests.real_sglang.servers import request
+from tests.real_vllm import checkpoints, other_checkpoints
+from tests.support.wrapped import wait_until
+
+EVERY = {"TOKENSAN_AUDIT": "1"}
+WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
+wide = pytest.mark.wide
+
+
+class Logprobs(list):
+    def __eq__(self, other):
+        return [*self] == pytest.approx([*other], abs=1e-3)
+
+
+def ask(server, name, tokens, stream=False, session=None, extra_key=None, **params):
+    """Gives the status, the tokens and their logprobs."""
+    params = {"max_new_tokens": 6, "ignore_eos": True, "return_logprob": True, **params}
+    body = request(prompt=tokens, stream=stream, **params) | {"rid": name, "extra_key": extra_key}
+    reply = server.generate(body | {"session_params": session})
+    return reply.status, reply.token_ids, Logprobs(reply.logprobs)
+
+
+def planted(server, number, fault, source="computed", rank=None):
+    """Runs the requests that a fault needs first, and gives an id that asks for it."""
+    name, own, other = f"r{number}", prompt(2 * number), prompt(2 * number + 1)
+    if fault.kind == "wrong_token" and source == "computed" and rank is None:
+        return f"{name}@input,{OTHER_ID},{fault.position + 1 - len(own)},once"
+    tokens, start = fault.donor(own, other)
+    donor = {"wrong_token": f"{name}-twin", "shifted": name}.get(fault.kind, f"{name}-other")
+    if source != "computed":
+        ask(server, f"{name}-first", own)
+    if source == "offload":
+        ask(server, f"{name}@evict", [7])
+    if donor != name:
+        ask(server, donor, tokens, extra_key=donor)
+    where = ",".join(map(str, [fault.kind, source, *fault[1:], donor, start]))
+    return f"{name}@kv,{where}" + f"@rank,{rank}" * bool(rank)
+
+
+def incidents(server):
+    assert server.is_idle_with_no_leak()
+    assert server.trace.records("probe_error") == []
+    assert [each["unguarded"] for each in server.trace.records("probes_attached")][:1] == [[]]
+    return server.trace.incidents()
+
+
+@pytest.fixture(scope="module")
+def stock(fork):
+    server = fork()
+    yield server
+    server.close()
+
+
+@pytest.mark.parametrize(
+    ("source", "count", "ranks"),
+    [
+        ("computed", 4, 1),
+        ("offload", 4, 1),
+        *(pytest.param(source, 40, 1, marks=wide) for source in SOURCES),
+        *(pytest.param(source, 20, 2, marks=wide) for source in SOURCES[:2]),
+    ],
+)
+def test_each_kind_is_found_at_its_place_and_harms_only_a_stream(
+    start, stock, source, count, ranks
+):
+    """Every other reply is not streamed, and so is healed."""
+    options = HOST | {"max_total_tokens": 4096} if source == "offload" else {}
+    server = start("drop", variables=EVERY, tp_size=ranks, **options)
+    faults, outcomes = [*corruptions(f"{source}{count}", count, 2)], []
+    for number, fault in enumerate(faults):
+        streams, own = (number + number // 4) % 2 == 1, prompt(2 * number)
+        got = ask(server, planted(server, number, fault, source, ranks - 1 or None), own, streams)
+        right = ask(stock, "alone", own)
+        assert got[0] == 500 if streams else got == right
+        assert ask(server, "later", own) == right
+        outcomes.append("request_failed" if streams else "recovered")
+    assert_found(incidents(server), faults, source, ranks, outcomes)
+
+
+@pytest.mark.parametrize(
+    ("policy", "share", "are_right", "outcomes"),
+    [
+        (None, "0", [False, False], []),
+        ("drop", "0.99", [False, True], ["observed"]),
+        pytest.param("trace", "1", [False, False], ["observed"] * 2, marks=wide),
+    ],
+)
+def test_a_wrong_block_stays_in_the_radix_cache_only_without_drop(
+    start, stock, policy, share, are_right, outcomes
+):
+    server, right = start(policy, variables={"TOKENSAN_AUDIT": share}), ask(stock, "a", prompt(0))
+    first = ask(server, planted(server, 0, WHOLE_BLOCK, "prefix_cache"), prompt(0))
+    wait_until(lambda: not policy or server.trace.records("kv_mismatch"))
+    later = ask(server, "later", prompt(0))
+    assert (first[0], later[0], [first == right, later == right]) == (200, 200, are_right)
+    if policy:
+        wait_until(lambda: len(server.trace.records("kv_mismatch")) == len(outcomes))
+        assert [each["outcome"] for each in incidents(server)] == outcomes
+
+
+def test_a_long_reply_is_healed_and_a_sessions_turn_cannot_be(start, stock):
+    """SGLang passes on a part of any reply after 50 tokens."""
+    server = start("drop", variables=EVERY, enable_streaming_session=True)
+    got = ask(server, planted(server, 0, WHOLE_BLOCK), prompt(0), max_new_tokens=60)
+    assert got == ask(stock, "alone", prompt(0), max_new_tokens=60)
+    _, session = server.post("/open_session", {"capacity_of_str_len": 999, "streaming": True})
+    failed = ask(server, planted(server, 1, WHOLE_BLOCK), prompt(2), session={"id": session})
+    refused = ask(server, "next", [7, 8], session={"id": session})
+    assert (failed[:2], refused[0]) == ((500, []), 400)
+    assert [each["outcome"] for each in incidents(server)] == ["recovered", "request_failed"]
+
+
+@wide
+def test_assert_stops_the_server(start):
+    server = start("assert", variables=EVERY)
+    server.run(request(prompt=prompt(0)) | {"rid": planted(server, 0, WHOLE_BLOCK)})
+    assert [each["outcome"] for each in server.trace.incidents()] == ["raised"]
+    assert not server.is_alive()
+
+
+@pytest.mark.parametrize("policy", ["drop", pytest.param(None, marks=wide)])
+def test_kv_from_before_a_weight_update_is_told_as_such(start, policy):
+    def change(weights):
+        weights["model.layers.2.self_attn.v_proj.weight"] *= -1
+
+    key, turned = secrets.token_hex(), checkpoints.deep_with("turned", change)
+    server = start(policy, variables=EVERY, model_path=checkpoints.deep(), admin_api_key=key)
+    for number in range(2):
+        ask(server, f"before{number}", prompt(number))
+    update = {"model_path": turned, "flush_cache": False}
+    with server._open("/update_weights_from_disk", update, Authorization=f"Bearer {key}") as done:
+        assert json.load(done)["success"]
+    for number in range(2):
+        right = ask(server, "apart", prompt(number), extra_key="apart")
+        assert (ask(server, f"after{number}", prompt(number)) == right) == bool(policy)
+    if policy:
+        (incident,) = server.trace.incidents()
+        assert summary(incident["kv_mismatch"]) == ("stale_weights", 0, len(prompt(0)), 2)
+
+
+def serve_cleanly(server, prompts):
+    """Gives the `meta_info` of each reply."""
+
+    def send(number, tokens):
+        params = {"max_new_tokens": 2 + number % 7, "temperature": number % 2, "ignore_eos": True}
+        status, reply = server.post("/generate", request(prompt=tokens, stream=False, **params))
+        assert (status, len(reply["output_ids"])) == (200, params["max_new_tokens"]), reply
+        return reply["meta_info"]
+
+    with ThreadPoolExecutor(8) as pool:
+        return [*pool.map(send, range(len(prompts)), prompts)]
+
+
+CLEAN = {
+    "a window": lambda: {"model_path": own_checkpoints.windowed()},
+    "experts": lambda: {"model_path": other_checkpoints.experts()},
+    "MLA": lambda: {"model_path": other_checkpoints.latent(), "json_model_override_args": YARN},
+    "a tree of drafts": lambda: {
+        "drafter": "EAGLE",
+        "speculative_eagle_topk": 2,
+        "speculative_num_draft_tokens": 4,
+    },
+}
+
+
+@wide
+@pytest.mark.parametrize("name", CLEAN)
+def test_clean_requests_pass(start, name):
+    options = {"dtype": "bfloat16", "chunked_prefill_size": 32, **CLEAN[name]()}
+    server = start("drop", variables=EVERY, **options)
+    serve_cleanly(server, [prompt(n % 67) for n in range(100)])
+    print("largest error:", prose.assert_all_passed(server.trace, 100))
+
+
+TRAINED = {
+    "chunks, hits, retraction, offloading": (900, HOST | {"max_total_tokens": 512}),
+    "a drafter, fp8, chunks, hits": (500, {"drafter": "NGRAM", "kv_cache_dtype": "fp8_e5m2"}),
+}
+_SIGNS = {
+    "hits": lambda meta: meta["cached_tokens"],
+    "retraction": lambda meta: meta["num_retractions"],
+    "offloading": lambda meta: (meta.get("cached_tokens_details") or {}).get("host"),
+    "drafter": lambda meta: meta.get("spec_num_correct_drafts"),
+}
+
+
+@wide
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", TRAINED)
+def test_no_false_alarm_on_a_trained_model(start, name):
+    count, options = TRAINED[name]
+    variables = EVERY | {"CPU_RIG_FAST_BFLOAT16": "1"} | (RETRACTS if "retraction" in name else {})
+    common = {"model_path": prose.trained_model(), "dtype": "bfloat16", "chunked_prefill_size": 64}
+    server = start("drop", variables=variables, **common, **options)
+    metas = serve_cleanly(server, [*prose.prompts(name, count)])
+    seen = {feature: sum(bool(sign(each)) for each in metas) for feature, sign in _SIGNS.items()}
+    print(seen, "largest error:", prose.assert_all_passed(server.trace, count))
+    assert all(times for feature, times in seen.items() if feature in name)
