@@ -79,6 +79,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.audit
 	$(PYTHON) -m tests.support.rigs 0.17.1 0.36.0
 	$(BIN)/python -m benchmarks.host_time
+	$(BIN)/python -m benchmarks.weights
 
 # A GPU host may have no network, so its two targets install nothing. It needs torch, triton,
 # transformers and pytest. `make gpu-wheels`, run beforehand anywhere, puts the rest in the checkout.

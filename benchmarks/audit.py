@@ -1,31 +1,35 @@
 """The KV audit on the built-in engine: the margin around its threshold, and what it costs.
 
-python -m benchmarks.audit [--device cpu] [--model NAME] [--requests 24]
+python -m benchmarks.audit [--device cpu] [--model NAME] [--requests 24] [--rounds 50]
 """
 
 import argparse
 import contextlib
+import functools
 import inspect
 import io
 import random
+import statistics
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from benchmarks.timing import hardware, print_table
+from benchmarks.timing import hardware, interleave, paired, print_table
 from tokensan.engine.config import EngineConfig
 from tokensan.engine.core import Engine
 from tokensan.engine.model.tiny import write_tiny_model
 from tokensan.engine.sampling.params import SamplingParams
 from tokensan.probes import activate
+from tokensan.probes.adapters.builtin import audits
 from tokensan.probes.diagnosis.audit import comparison
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 48, 16
-SHARES = (0, 0.01, 1)
+SHARES, ROUND = (0, 0.01, 1), 10  # requests that are served together
 
 
 def prompts(engine: Engine, count: int) -> list[list[int]]:
@@ -64,19 +68,34 @@ def margin(config: EngineConfig, folder: str, count: int) -> list[list[str]]:
     return rows
 
 
-def costs(config: EngineConfig, folder: str, rounds: int) -> list[str]:
+def costs(config: EngineConfig, folder: str, rounds: int) -> list[list[object]]:
     """Return the throughput at each share, over that with no audit. The engines take turns."""
-    engines, seconds = [], [0.0] * len(SHARES)
+    engines, compare = {}, mock.Mock(wraps=audits.compare)
+    audited: Counter[float] = Counter()
+
+    def seconds(share: float) -> float:
+        compare.reset_mock()
+        clock = time.process_time if config.device == "cpu" else time.perf_counter
+        started = clock()
+        serve(engines[share], ROUND)
+        audited[share] += compare.call_count
+        return clock() - started
+
     for share in SHARES:
         with activate("drop", folder, audit=share):
-            engines.append(Engine(config))
-    with activate("drop", folder):
-        for _ in range(rounds):
-            for index, engine in enumerate(engines):
-                started = time.perf_counter()
-                serve(engine, 10)
-                seconds[index] += time.perf_counter() - started
-    return [f"{seconds[0] / each:.3f}" for each in seconds[1:]]
+            engines[share] = Engine(config)
+    with activate("drop", folder), mock.patch.object(audits, "compare", compare):
+        times = interleave({str(each): functools.partial(seconds, each) for each in SHARES}, rounds)
+    rows: list[list[object]] = []
+    for share in SHARES[1:]:
+        # Not the median: the few rounds with an audit are the cost.
+        extra = paired(lambda ours, theirs: ours / theirs, times[str(share)], times["0"])
+        mean, error = statistics.fmean(extra), 1.96 * statistics.stdev(extra) / rounds**0.5
+        interval = f"{1 / (mean + error):.3f} to {1 / (mean - error):.3f}"
+        rows.append(
+            [share, f"{audited[share]} of {(rounds + 1) * ROUND}", f"{1 / mean:.3f}", interval]
+        )
+    return rows
 
 
 def main() -> None:
@@ -84,7 +103,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", default=MODEL, help='a name, a folder, or "random"')
     parser.add_argument("--requests", type=int, default=24, help="for the margin")
-    parser.add_argument("--rounds", type=int, default=20, help="of ten requests, for the cost")
+    parser.add_argument("--rounds", type=int, default=50, help="of ten requests, for the cost")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         is_random = arguments.model == "random"
@@ -101,9 +120,8 @@ def main() -> None:
         errors,
     )
     if speeds:
-        print_table(
-            "Throughput, over that with no audit", [f"At {each}" for each in SHARES[1:]], [speeds]
-        )
+        header = ["Share", "Requests audited", "Mean", "95% interval"]
+        print_table("Throughput, over that with no audit", header, speeds)
 
 
 if __name__ == "__main__":

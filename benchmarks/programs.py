@@ -3,7 +3,8 @@
     python -m benchmarks.programs [--device cuda] [--model tiny --steps 5] [--rounds 40]
 
 One process takes turns with each tool and with none, so that all meet the same machine. On a CPU
-it counts the process's CPU time, which other processes disturb less than they do the clock.
+it counts the process's CPU time, which other processes disturb less than they do the clock. Page
+faults and spinning threads are most of the noise there: docs/performance.md says how to avoid them.
 """
 
 import argparse

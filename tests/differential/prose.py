@@ -9,17 +9,17 @@ from tokenizers import Tokenizer
 
 from tests.support.wrapped import wait_until
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DENSE, EXPERTS = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def trained_model():
-    return snapshot_download(_MODEL, allow_patterns=["*.json", "model.safetensors"])
+def trained_model(name=DENSE):
+    return snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
 
 
-def prompts(seed, count):
+def prompts(seed, count, model=DENSE):
     """Pieces of Python's reference manual. Every third goes on from an earlier one."""
     text = re.sub(r"[ \n]+", " ", " ".join(topics.values()))
-    ids = Tokenizer.from_file(f"{trained_model()}/tokenizer.json").encode(text).ids
+    ids = Tokenizer.from_file(f"{trained_model(model)}/tokenizer.json").encode(text).ids
     dice, starts = random.Random(seed), []
     for number in range(count):
         is_a_repeat = number % 3 == 2

@@ -176,7 +176,6 @@ def serve_cleanly(server, prompts):
 CLEAN = {
     "a window": lambda: {"model_path": own_checkpoints.windowed()},
     "experts": lambda: {"model_path": other_checkpoints.experts()},
-    "MLA": lambda: {"model_path": other_checkpoints.latent(), "json_model_override_args": YARN},
     "a tree of drafts": lambda: {
         "drafter": "EAGLE",
         "speculative_eagle_topk": 2,
@@ -194,9 +193,20 @@ def test_clean_requests_pass(start, name):
     print("largest error:", prose.assert_all_passed(server.trace, 100))
 
 
+@wide
+def test_an_attention_backend_that_disagrees_with_itself_is_caught(start):
+    """Nothing is planted: with MLA, `torch_native` gives a cached prompt other tokens."""
+    options = {"model_path": other_checkpoints.latent(), "json_model_override_args": YARN}
+    stock = start(**options)
+    assert ask(stock, "fresh", prompt(0))[1] != ask(stock, "cached", prompt(0))[1]
+    assert ask(server := start("drop", variables=EVERY, **options), "fresh", prompt(0))[0] == 500
+    assert [each["cause"] for each in incidents(server)] == ["kv_mismatch"]
+
+
 TRAINED = {
     "chunks, hits, retraction, offloading": (900, HOST | {"max_total_tokens": 512}),
     "a drafter, fp8, chunks, hits": (500, {"drafter": "NGRAM", "kv_cache_dtype": "fp8_e5m2"}),
+    "experts, chunks, hits": (100, {}),
 }
 _SIGNS = {
     "hits": lambda meta: meta["cached_tokens"],
@@ -212,9 +222,14 @@ _SIGNS = {
 def test_no_false_alarm_on_a_trained_model(start, name):
     count, options = TRAINED[name]
     variables = EVERY | {"CPU_RIG_FAST_BFLOAT16": "1"} | (RETRACTS if "retraction" in name else {})
-    common = {"model_path": prose.trained_model(), "dtype": "bfloat16", "chunked_prefill_size": 64}
+    model = prose.EXPERTS if "experts" in name else prose.DENSE
+    common = {
+        "model_path": prose.trained_model(model),
+        "dtype": "bfloat16",
+        "chunked_prefill_size": 64,
+    }
     server = start("drop", variables=variables, **common, **options)
-    metas = serve_cleanly(server, [*prose.prompts(name, count)])
+    metas = serve_cleanly(server, [*prose.prompts(name, count, model)])
     seen = {feature: sum(bool(sign(each)) for each in metas) for feature, sign in _SIGNS.items()}
     print(seen, "largest error:", prose.assert_all_passed(server.trace, count))
     assert all(times for feature, times in seen.items() if feature in name)
