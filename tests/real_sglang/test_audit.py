@@ -120,6 +120,16 @@ def test_a_wrong_block_stays_in_the_radix_cache_only_without_drop(
         assert [each["outcome"] for each in incidents(server)] == outcomes
 
 
+@wide
+def test_a_running_request_that_holds_wrong_kv_is_audited_in_turn(start):
+    server = start("drop", variables={"TOKENSAN_AUDIT": "0.99"})
+    holder = request(prompt=prompt(0), max_new_tokens=150, ignore_eos=True)
+    holder["rid"] = planted(server, 0, WHOLE_BLOCK, "prefix_cache")
+    replies = server.run(holder, request(prompt=prompt(0), stream=False, max_new_tokens=1))
+    assert [each.status for each in replies] == [500, 200]
+    assert [each["outcome"] for each in incidents(server)] == ["observed", "request_failed"]
+
+
 def test_a_long_reply_is_healed_and_a_sessions_turn_cannot_be(start, stock):
     """SGLang passes on a part of any reply after 50 tokens."""
     server = start("drop", variables=EVERY, enable_streaming_session=True)

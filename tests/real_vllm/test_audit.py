@@ -5,6 +5,7 @@ import pytest
 from tests.differential import prose
 from tests.differential.mismatches import (
     BLOCK,
+    OTHER_ID,
     SOURCES,
     Corruption,
     assert_found,
@@ -16,7 +17,8 @@ from tests.real_vllm import checkpoints, checks, other_checkpoints
 from tests.real_vllm.engines import Sample
 from tests.real_vllm.origin_sweep import ENVIRONMENT
 from tests.real_vllm.rig import V1_17, V2_36
-from tests.real_vllm.traffic import bystander
+from tests.real_vllm.servers import Server
+from tests.real_vllm.traffic import bystander, planted, victim
 
 EVERY = ENVIRONMENT | {"TOKENSAN_AUDIT": "1"}
 WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
@@ -57,13 +59,13 @@ def test_each_kind_is_found_at_its_place_and_harms_only_a_stream(
     for number, fault in enumerate(faults):
         streams = (number + number // 4) % 2 == 1
         rank = ranks - 1 or None
-        victim, other = corrupted(engine, number, fault, source=source, rank=rank, streams=streams)
+        faulty, other = corrupted(engine, number, fault, source=source, rank=rank, streams=streams)
         if streams:
-            checks.assert_failed_by_guard(victim)
+            checks.assert_failed_by_guard(faulty)
         else:
             (right,) = stock.run(bystander(prompt=prompt(2 * number), max_tokens=6, logprobs=1))
-            assert (victim.token_ids, victim.text) == (right.token_ids, right.text)
-            assert victim.logprobs == [pytest.approx(each, abs=1e-3) for each in right.logprobs]
+            assert (faulty.token_ids, faulty.text) == (right.token_ids, right.text)
+            assert faulty.logprobs == [pytest.approx(each, abs=1e-3) for each in right.logprobs]
         assert (other.finish_reason, len(other.logprobs)) == ("length", 8)
         outcomes.append("request_failed" if streams else "recovered")
     assert_found(incidents(engine), faults, source, ranks, outcomes)
@@ -74,20 +76,20 @@ def test_each_kind_is_found_at_its_place_and_harms_only_a_stream(
 def test_a_reply_that_a_stop_string_ends_waits_too(start, policy):
     engine, clean = start(V2_36, policy, EVERY), {"prompt": prompt(0), "cache_salt": "apart"}
     stop = {"stop": [*"aeio"], "min_tokens": 4, "max_tokens": 30}
-    victim, _ = corrupted(engine, 0, WHOLE_BLOCK, streams=False, **stop)
+    faulty, _ = corrupted(engine, 0, WHOLE_BLOCK, streams=False, **stop)
     (right,) = engine.run(bystander(**clean, **stop, logprobs=1))
-    assert {victim.stop_reason, right.stop_reason} <= {*"aeio"}
-    assert (victim.finish_reason, right.finish_reason) == ("stop", "stop")
-    is_right = victim.logprobs == [pytest.approx(each, abs=1e-3) for each in right.logprobs]
+    assert {faulty.stop_reason, right.stop_reason} <= {*"aeio"}
+    assert (faulty.finish_reason, right.finish_reason) == ("stop", "stop")
+    is_right = faulty.logprobs == [pytest.approx(each, abs=1e-3) for each in right.logprobs]
     assert is_right == (policy == "drop")
 
 
 @pytest.mark.parametrize("policy", [None, "trace", "drop"])
 def test_a_wrong_block_stays_in_the_prefix_cache_only_without_drop(start, alone, policy):
     engine, later = start(V2_36, policy, EVERY), bystander(prompt=prompt(0))
-    victim, _ = corrupted(engine, 0, WHOLE_BLOCK)
+    faulty, _ = corrupted(engine, 0, WHOLE_BLOCK)
     (got,) = engine.run(later)
-    assert (victim.finish_reason, got.finish_reason) == (
+    assert (faulty.finish_reason, got.finish_reason) == (
         "error" if policy == "drop" else "length",
         "length",
     )
@@ -95,6 +97,37 @@ def test_a_wrong_block_stays_in_the_prefix_cache_only_without_drop(start, alone,
     if policy == "trace":
         sources = [(each["outcome"], each["kv_mismatch"]["source"]) for each in incidents(engine)]
         assert sources == [("observed", "computed"), ("observed", "prefix_cache")]
+
+
+def wrong_token(**fields):
+    return planted("prompt", OTHER_ID, at=20, once=True, prompt=prompt(0), **fields)
+
+
+@wide
+@pytest.mark.parametrize(("policy", "end"), [(None, "length"), ("drop", "error")])
+def test_a_running_request_that_holds_a_wrong_block_is_audited_in_turn(start, policy, end):
+    engine = start(V2_36, policy, {"TOKENSAN_AUDIT": "0.99"})
+    engine.run(bystander())  # leaves its turn to the next that is at risk
+    short = bystander(prompt=prompt(0), max_tokens=1, join_at=2)
+    holder, sharer = engine.run(wrong_token(max_tokens=16), short)
+    assert (holder.finish_reason, sharer.finish_reason, sharer.cached_tokens) == (end, "length", 48)
+    if policy:
+        assert [each["outcome"] for each in incidents(engine)] == ["observed", "request_failed"]
+
+
+@wide
+def test_over_http_a_whole_reply_is_healed_and_a_stream_fails(tmp_path):
+    with Server(V2_36, tmp_path, "drop", environment={"TOKENSAN_AUDIT": "1"}) as server:
+        right = server.complete(victim(prompt=prompt(0), logprobs=0, cache_salt="apart"))
+        healed = server.complete(wrong_token(logprobs=0))
+        failed = server.complete(wrong_token(logprobs=0, stream=True, cache_salt="stream"))
+        assert (healed.status, healed.token_ids) == (200, right.token_ids)
+        assert healed.logprobs == pytest.approx(right.logprobs, abs=1e-3)
+        assert failed.logprobs[:5] != pytest.approx(right.logprobs[:5], abs=1e-3)
+        assert failed.error["code"] == 500 and "kv_mismatch" in failed.error["message"]
+        assert server.metric("vllm:request_success_total", 'finished_reason="error"') == 1
+        assert server.healthy()
+    assert [each["outcome"] for each in incidents(server)] == ["recovered", "request_failed"]
 
 
 def test_kv_from_before_a_weight_update_is_told_as_such(start):
@@ -150,14 +183,10 @@ def test_clean_requests_pass(start, name, count):
     print("largest error:", prose.assert_all_passed(engine.trace, count))
 
 
-_TIGHT = {"max_num_batched_tokens": 64, "num_gpu_blocks_override": 22, "max_model_len": 160}
 TRAINED = {
-    "chunks, hits, preemption, offloading": (300, _TIGHT | {"kv_offloading_size": 0.1}),
-    "fp8, chunks, hits, preemption": (200, _TIGHT | {"kv_cache_dtype": "fp8_e5m2"}),
-    "a drafter, chunks, hits": (
-        100,
-        {"drafter": "self", "drafts": 2, "max_num_batched_tokens": 64},
-    ),
+    "hits, offloading": (300, {"num_gpu_blocks_override": 22, "kv_offloading_size": 0.1}),
+    "fp8, hits, preemption": (200, {"num_gpu_blocks_override": 11, "kv_cache_dtype": "fp8_e5m2"}),
+    "a drafter, hits": (100, {"drafter": "self", "drafts": 2}),
 }
 
 
@@ -167,6 +196,7 @@ TRAINED = {
 def test_no_false_alarm_on_a_trained_model(start, name):
     count, options = TRAINED[name]
     common = {"model": prose.trained_model(), "dtype": "bfloat16", "disable_log_stats": False}
+    common |= {"max_num_batched_tokens": 64, "max_model_len": 160}  # so prefills are chunked
     common["before_start"] = "tests.differential.fast_bfloat16:install"
     engine = start(V2_36, "drop", EVERY, **common, **options)
     requests = [

@@ -42,6 +42,7 @@ class Layer(NamedTuple):
     live: Entries
     fresh: Entries
     is_held: Tensor | None = None  # false at positions that a sliding window has let go
+    stored_as: torch.dtype | None = None  # the cache's type, if the entries were widened from it
 
 
 # Takes a layer. Yields parts of the whole cache, each with what names a slot in it, or gives None
@@ -57,10 +58,8 @@ def errors_of(layer: Layer) -> Tensor:
     for live, fresh in zip(layer.live, layer.fresh, strict=True):
         norms = fresh.float().norm(dim=1)
         typical = (norms if layer.is_held is None else norms[layer.is_held]).median()
-        errors.append(
-            (live.float() - fresh.float()).norm(dim=1)
-            / norms.clamp(_SMALLEST_NORM * typical + 1e-12)
-        )
+        gaps = _gaps(live.float(), fresh.float(), layer.stored_as)
+        errors.append(gaps.norm(dim=1) / norms.clamp(_SMALLEST_NORM * typical + 1e-12))
     worst = torch.stack(errors).nan_to_num(math.inf, math.inf).amax(0)
     return worst if layer.is_held is None else worst.masked_fill(~layer.is_held, 0)
 
@@ -97,6 +96,15 @@ def worst(results: Iterable[Result]) -> Result:
     if found := [each for each in results if isinstance(each, Mismatch)]:
         return min(found, key=lambda each: (each.position, each.layer, each.kind == "unknown"))
     return max(filter(None, results), default=None)
+
+
+def _gaps(live: Tensor, fresh: Tensor, stored_as: torch.dtype | None) -> Tensor:
+    """In fp8, two honest values may round to neighbours, which lie up to a quarter apart."""
+    gaps = (live - fresh).abs()
+    if stored_as is None or stored_as.itemsize > 1:
+        return gaps
+    smaller = torch.minimum(live.abs(), fresh.abs())
+    return (gaps - torch.finfo(stored_as).eps * smaller.log2().floor().exp2()).clamp(min=0)
 
 
 def _has_finite_reference(layer: Layer) -> bool:

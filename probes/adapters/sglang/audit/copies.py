@@ -51,6 +51,7 @@ class Cache:
                 tuple(each.to(runner.device) for each in live.entries[layer]),
                 self.layers[layer].read(fresh[layer]),
                 (live.rows[layer] > 0) & (fresh[layer] > 0),
+                self.layers[layer].part.pool.dtype,
             )
 
         found = comparison.compare(

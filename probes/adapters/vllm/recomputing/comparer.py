@@ -97,12 +97,13 @@ class Comparer:
             tables = torch.tensor(
                 [self._blocks(layer, each, length) for each in (order.blocks, fresh)]
             )
-            size = self._layers[layer][1].block_size
-            is_held = (tables != 0).all(0).repeat_interleave(size)[:length].to(device)
+            _, spec, module = self._layers[layer]
+            is_held = (tables != 0).all(0).repeat_interleave(spec.block_size)[:length].to(device)
             return Layer(
                 tuple(each.to(device) for each in live[layer]),
                 self._read(layer, fresh, length),
                 is_held,
+                _FP8.get(module.kv_cache_dtype),
             )
 
         def pool(layer: int) -> Iterator[tuple[Entries, Callable[[int], Any]]]:
