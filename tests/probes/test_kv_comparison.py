@@ -25,13 +25,14 @@ def test_neighbours_in_fp8_are_no_error_and_other_values_still_are(fresh):
 
 
 @pytest.mark.parametrize(
-    ("length", "factor", "found"), [(7, 1.5, Match), (8, 1.5, Mismatch), (1, 2, Mismatch)]
+    ("length", "factor", "found"), [(7, 1.5, Match), (8, 1.5, Mismatch), (1, 2.5, Mismatch)]
 )
-def test_after_experts_it_takes_a_run_or_a_large_error(fresh, length, factor, found):
+def test_with_experts_or_fp8_it_takes_a_run_or_a_large_error(fresh, length, factor, found):
     live = fresh.clone()
     live[3 : 3 + length] *= factor
     assert result(live, fresh)[:3] == (3, 1, length)
     assert type(result(live, fresh, has_experts=True)) is found
+    assert type(result(live, fresh, torch.float8_e4m3fn)) is found
 
 
 def test_a_nan_in_the_cache_is_a_mismatch_and_one_in_the_recomputation_shows_nothing(fresh):

@@ -215,7 +215,8 @@ def test_an_attention_backend_that_disagrees_with_itself_is_caught(start):
 
 TRAINED = {
     "chunks, hits, retraction, offloading": (900, HOST | {"max_total_tokens": 512}),
-    "a drafter, fp8, chunks, hits": (500, {"drafter": "NGRAM", "kv_cache_dtype": "fp8_e5m2"}),
+    "fp8, chunks, hits": (400, {"kv_cache_dtype": "fp8_e4m3"}),
+    "a drafter, chunks, hits": (100, {"drafter": "NGRAM"}),
     "experts, chunks, hits": (100, {}),
 }
 _SIGNS = {

@@ -15,8 +15,8 @@ Entries = tuple[Tensor, ...]
 
 # Relative errors of one position in one layer. docs/audit.md has the margins around them.
 THRESHOLD = 0.3
-# In a mixture of experts a close routing decision can go either way, at single positions.
-_THRESHOLD_AFTER_EXPERTS, _RUN = 0.9, 8
+# Past the first layer, a close routing decision or fp8's rounding can throw single positions off.
+_NOISY_THRESHOLD, _RUN = 0.9, 8
 _RECOMPUTED, _COPIED = 0.15, 0.01  # at most, between two honest runs and between two copies
 _SMALLEST_NORM = 0.25  # of the median: the values of an attention sink are little but noise
 
@@ -42,7 +42,7 @@ class Layer(NamedTuple):
     live: Entries
     fresh: Entries
     is_held: Tensor | None = None  # false at positions that a sliding window has let go
-    stored_as: torch.dtype | None = None  # the cache's type, if the entries were widened from it
+    fp8: torch.dtype | None = None  # the cache's type, if the entries were widened from fp8
 
 
 # Takes a layer. Yields parts of the whole cache, each with what names a slot in it, or gives None
@@ -58,7 +58,7 @@ def errors_of(layer: Layer) -> Tensor:
     for live, fresh in zip(layer.live, layer.fresh, strict=True):
         norms = fresh.float().norm(dim=1)
         typical = (norms if layer.is_held is None else norms[layer.is_held]).median()
-        gaps = _gaps(live.float(), fresh.float(), layer.stored_as)
+        gaps = _gaps(live.float(), fresh.float(), layer.fp8)
         errors.append(gaps.norm(dim=1) / norms.clamp(_SMALLEST_NORM * typical + 1e-12))
     worst = torch.stack(errors).nan_to_num(math.inf, math.inf).amax(0)
     return worst if layer.is_held is None else worst.masked_fill(~layer.is_held, 0)
@@ -72,12 +72,13 @@ def compare(
     pool: Pool,
     values_of_ids: ValuesOfIds | None = None,
 ) -> Result:
-    errors = {}
+    errors, wrong = {}, {}
     for number in layers:
         if not _has_finite_reference(pair := read(number)):
             return None
         errors[number] = errors_of(pair).cpu()
-    wrong = {layer: _is_wrong(each, has_experts and layer > 0) for layer, each in errors.items()}
+        is_noisy = number > 0 and (has_experts or pair.fp8 is not None)
+        wrong[number] = _is_wrong(errors[number], is_noisy)
     firsts = [(int(each.int().argmax()), layer) for layer, each in wrong.items() if each.any()]
     if not firsts:
         return Match(max(float(each.max()) for each in errors.values())) if errors else None
@@ -98,13 +99,13 @@ def worst(results: Iterable[Result]) -> Result:
     return max(filter(None, results), default=None)
 
 
-def _gaps(live: Tensor, fresh: Tensor, stored_as: torch.dtype | None) -> Tensor:
+def _gaps(live: Tensor, fresh: Tensor, fp8: torch.dtype | None) -> Tensor:
     """In fp8, two honest values may round to neighbours, which lie up to a quarter apart."""
     gaps = (live - fresh).abs()
-    if stored_as is None or stored_as.itemsize > 1:
+    if fp8 is None:
         return gaps
     smaller = torch.minimum(live.abs(), fresh.abs())
-    return (gaps - torch.finfo(stored_as).eps * smaller.log2().floor().exp2()).clamp(min=0)
+    return (gaps - torch.finfo(fp8).eps * smaller.log2().floor().exp2()).clamp(min=0)
 
 
 def _has_finite_reference(layer: Layer) -> bool:
@@ -112,13 +113,13 @@ def _has_finite_reference(layer: Layer) -> bool:
     return all(is_finite(each[held]) for each in layer.fresh)
 
 
-def _is_wrong(errors: Tensor, follows_experts: bool) -> Tensor:
+def _is_wrong(errors: Tensor, is_noisy: bool) -> Tensor:
     is_off = errors > THRESHOLD
-    if not follows_experts:
+    if not is_noisy:
         return is_off
     padded = F.pad(is_off.float(), (_RUN - 1, _RUN - 1))
     in_a_run = padded.unfold(0, _RUN, 1).amin(1).unfold(0, _RUN, 1).amax(1).bool()
-    return in_a_run | (errors > _THRESHOLD_AFTER_EXPERTS)
+    return in_a_run | (errors > _NOISY_THRESHOLD)
 
 
 def _kind(

@@ -47,11 +47,12 @@ class Cache:
         fresh = self.rows_of(recomputation, len(recomputation.origin_input_ids))
 
         def read(layer: int) -> Layer:
+            dtype = self.layers[layer].part.pool.dtype
             return Layer(
                 tuple(each.to(runner.device) for each in live.entries[layer]),
                 self.layers[layer].read(fresh[layer]),
                 (live.rows[layer] > 0) & (fresh[layer] > 0),
-                self.layers[layer].part.pool.dtype,
+                dtype if dtype.itemsize == 1 else None,
             )
 
         found = comparison.compare(
