@@ -133,13 +133,26 @@ def test_a_running_request_that_holds_wrong_kv_is_audited_in_turn(start):
 def test_a_long_reply_is_healed_and_a_sessions_turn_cannot_be(start, stock):
     """SGLang passes on a part of any reply after 50 tokens."""
     server = start("drop", variables=EVERY, enable_streaming_session=True)
-    got = ask(server, planted(server, 0, WHOLE_BLOCK), prompt(0), max_new_tokens=60)
-    assert got == ask(stock, "alone", prompt(0), max_new_tokens=60)
+    long = {"max_new_tokens": 60, "regex": "[a-m]{600}"}  # it first waits for its grammar
+    got = ask(server, planted(server, 0, WHOLE_BLOCK), prompt(0), **long)
+    assert got == ask(stock, "alone", prompt(0), **long) and len(got[1]) == 60
     _, session = server.post("/open_session", {"capacity_of_str_len": 999, "streaming": True})
     failed = ask(server, planted(server, 1, WHOLE_BLOCK), prompt(2), session={"id": session})
     refused = ask(server, "next", [7, 8], session={"id": session})
     assert (failed[:2], refused[0]) == ((500, []), 400)
     assert [each["outcome"] for each in incidents(server)] == ["recovered", "request_failed"]
+
+
+@wide
+def test_a_reply_goes_out_when_a_flush_ends_its_audit(start, stock):
+    server = start("drop", variables=EVERY, chunked_prefill_size=2)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(ask, server, "held", prompt(0) * 4)
+        while not reply.done():
+            server._open("/flush_cache").close()
+    assert reply.result() == ask(stock, "alone", prompt(0) * 4)
+    wait_until(lambda: server.trace.records("kv_audits"))
+    assert (server.trace.records("kv_audits")[0]["skipped"], incidents(server)) == (1, [])
 
 
 @wide
@@ -186,6 +199,7 @@ def serve_cleanly(server, prompts):
 CLEAN = {
     "a window": lambda: {"model_path": own_checkpoints.windowed()},
     "experts": lambda: {"model_path": other_checkpoints.experts()},
+    "data-parallel attention": lambda: {"tp_size": 2, "attn_dp_size": 2},
     "a tree of drafts": lambda: {
         "drafter": "EAGLE",
         "speculative_eagle_topk": 2,

@@ -51,6 +51,7 @@ def queue(scheduler: Any, suspect: Any, length: int, name: str) -> Any:
     )
     req.tokenizer, req.skip_radix_cache_insert = scheduler.tokenizer, True
     req.defer_output = scheduler.output_streamer.defer_outputs = True  # and never released
+    req.logprob_start_len = -1  # none, as SGLang sets it for a request that arrives
     req.retracted_stain = True  # so that its tokens count in no cache hit rate
     req.time_stats.set_wait_queue_entry_time()
     req.arrival_processed_tokens = scheduler.processed_tokens_counter

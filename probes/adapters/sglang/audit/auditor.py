@@ -41,8 +41,7 @@ class Auditor:
 
     def note_arrival(self, call: Call) -> None:
         arrival = call["recv_req"]
-        req = self._port.reqs.get(arrival.rid)
-        if req is None or req.owner_list is None:  # it was refused
+        if (req := self._made_from(arrival)) is None:  # it was refused
             self._audits.end_second_try(Audited(arrival.rid, arrival.rid), Outcome.REQUEST_FAILED)
         elif req.session is None and not req.stream and not is_a_health_check(req):
             self._replies.arrivals[req] = arrival
@@ -58,7 +57,11 @@ class Auditor:
         """A request's KV is whole here, and its last output may be either sent or yet to come."""
         req = call["req"]
         if req in self._open:
-            self._compare(req)
+            del self._port.recomputations.running[req]
+            if _is_aborted(req):  # maybe between steps, with no delivery to come
+                self._give_up(req, "")
+            else:
+                self._compare(req)
         elif req not in hidden_requests.ALL:
             if self._choose(req):
                 self._begin(req)
@@ -79,6 +82,14 @@ class Auditor:
             known = contained(WHAT, self._known_of, {})(audit, result)
             self._act(audit.req, result, **known)
 
+    def _made_from(self, arrival: Any) -> Any:
+        """The port does not yet know a request that waits for its grammar."""
+        known = self._port.reqs.get(arrival.rid)
+        if known is not None and known.owner_list is not None:
+            return known
+        compiling = self._scheduler.grammar_manager.grammar_queue
+        return next((each for each in compiling if each.rid == arrival.rid), None)
+
     def _must_wait(self, req: Any) -> bool:
         return self._audits.holds_replies or self._is_suspect(req)
 
@@ -96,9 +107,9 @@ class Auditor:
         return self._is_chosen.get(req, False)
 
     def _is_wanted(self, req: Any) -> bool:
-        audits, end = self._audits, req.finished_reason
-        if end is None or isinstance(end, srt("managers.scheduler").FINISH_ABORT):
-            has_failed = getattr(end, "status_code", None) is not None
+        audits = self._audits
+        if _is_aborted(req):
+            has_failed = getattr(req.finished_reason, "status_code", None) is not None
             outcome = Outcome.REQUEST_FAILED if has_failed else Outcome.CONTINUED
             audits.end_second_try(_named(req), outcome)
             return False
@@ -124,15 +135,13 @@ class Auditor:
     def _compare(self, hidden: Any) -> None:
         """Whatever goes wrong on this rank, it takes its part in the exchange."""
         audit = self._open.pop(hidden)
-        del self._port.recomputations.running[hidden]
         results = self._port.on_every_rank(contained(WHAT, self._own_result)(audit, hidden))
         if None in results:  # it may have written a NaN
             self._port.quarantine.note_unpublished_nan(hidden)
         self._compared.append((audit, worst(results)))
 
     def _own_result(self, audit: _Audit, hidden: Any) -> Result:
-        is_whole = not isinstance(hidden.finished_reason, srt("managers.scheduler").FINISH_ABORT)
-        if audit.copy is None or not is_whole:
+        if audit.copy is None:
             return None
         pool = functools.partial(self._pool, audit.req)
         found = self._cache.compare(audit.copy, hidden, pool)
@@ -188,6 +197,11 @@ class Auditor:
 
 def _named(req: Any) -> Audited:
     return Audited(req.rid, req.rid)
+
+
+def _is_aborted(req: Any) -> bool:
+    end = req.finished_reason
+    return end is None or isinstance(end, srt("managers.scheduler").FINISH_ABORT)
 
 
 def _length(req: Any) -> int:
