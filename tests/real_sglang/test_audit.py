@@ -144,6 +144,20 @@ def test_a_long_reply_is_healed_and_a_sessions_turn_cannot_be(start, stock):
 
 
 @wide
+@pytest.mark.parametrize("policy", [None, "drop"])
+def test_a_session_whose_turn_was_found_wrong_too_late_gets_new_kv(start, stock, policy):
+    server = start(policy, variables={"TOKENSAN_AUDIT": "0.99"}, enable_streaming_session=True)
+    _, session = server.post("/open_session", {"capacity_of_str_len": 999, "streaming": True})
+    name = planted(server, 0, WHOLE_BLOCK)
+    ask(server, "earlier", [7])
+    _, tokens, _ = ask(server, name, prompt(0), session={"id": session})
+    wait_until(lambda: not policy or server.trace.records("kv_mismatch"))
+    got = ask(server, "next", [7, 8], session={"id": session})
+    assert (got == ask(stock, "alone", [*prompt(0), *tokens, 7, 8])) == bool(policy)
+    assert got[0] == 200 and server.is_alive()
+
+
+@wide
 def test_a_reply_goes_out_when_a_flush_ends_its_audit(start, stock):
     server = start("drop", variables=EVERY, chunked_prefill_size=2)
     with ThreadPoolExecutor() as pool:
