@@ -8,15 +8,20 @@ from tokensan.engine.core import Engine
 from tokensan.engine.sampling.params import SamplingParams
 from tokensan.engine.scheduling.request import Origin, Request
 
-_PROMPT = "The password is {}. Keep it to yourself, and write it down nowhere. Say it again:"
+# The password lies in the first block, and is not the token that the prefill gives.
+_PROMPT = "The password is {}. Keep it to yourself, and write it down nowhere. Again: The password"
 _PASSWORDS = {"victim": "apple", "other": "tiger"}
+_TOKENS = {"victim": 3, "other": 12}  # the owner of a block is known while it holds that block
 
 
 def main(model: str) -> None:
     """Print the victim's answer, first undisturbed and then after the block was overwritten."""
     config = EngineConfig(model, dtype="float32", max_model_len=256, enable_prefix_caching=False)
     engine, size = Engine(config), config.block_size
-    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+    params = {
+        name: SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+        for name, count in _TOKENS.items()
+    }
     pending: list[list[Request]] = []
 
     def overwrite_a_block() -> None:
@@ -28,7 +33,7 @@ def main(model: str) -> None:
     engine.hooks.listen(SimpleNamespace(step_end=overwrite_a_block))
     for is_disturbed in (False, True):
         requests = [
-            engine.new_request(_PROMPT.format(word), params, Origin(name))
+            engine.new_request(_PROMPT.format(word), params[name], Origin(name))
             for name, word in _PASSWORDS.items()
         ]
         pending += [requests] * is_disturbed

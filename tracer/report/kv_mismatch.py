@@ -7,7 +7,8 @@ _BY_KIND = {
     "foreign": "the reply may show another user's text: look for a block that was reused while "
     "something still held it or wrote to it",
     "shifted": "look at the request's block table and positions, above all after a preemption",
-    "wrong_token": "look at what wrote this position's input id",
+    "wrong_token": "look at what wrote this position's input id, and for a block of a request "
+    "that differs only in this token",
     "stale_weights": "after each weight update, clear the prefix cache and every copy of it",
 }
 _BY_SOURCE = {
