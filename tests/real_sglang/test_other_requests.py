@@ -22,6 +22,14 @@ def assert_one_failure(server):
     assert found == [("broken_weight", "observed"), ("nan_logits", "request_failed")]
 
 
+def test_nothing_can_be_appended_to_a_refused_turn(start):
+    server = start("drop")
+    _, session = server.post("/open_session", {"capacity_of_str_len": 1000})
+    refused = request(prompt=[5, V], session_params={"id": session})
+    appended = request(session_params={"id": session, "rid": refused["rid"]})
+    assert [server.run(each)[0].status for each in (refused, appended)] == [400, 400]
+
+
 @policies
 @pytest.mark.parametrize("options", [{}, pytest.param({"tp_size": 2}, marks=pytest.mark.wide)])
 def test_a_nan_among_the_logprobs_of_a_prompt_fails_it(with_a_nan_token, policy, options):
