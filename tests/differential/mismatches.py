@@ -30,11 +30,14 @@ class Corruption(NamedTuple):
         return other, self.position
 
 
-def corruptions(seed, count, layers, kinds=KINDS):
+WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
+
+
+def corruptions(seed, count, layers):
     """One block or one position of a prompt's first three blocks, in all layers or in one."""
     dice = random.Random(seed)
     for number in range(count):
-        kind = kinds[number % len(kinds)]
+        kind = KINDS[number % len(KINDS)]
         is_one_input = kind == "wrong_token"
         length = 1 if is_one_input else dice.choice([1, BLOCK])
         position = dice.randrange(1, 3 * BLOCK) if length == 1 else dice.randrange(3) * BLOCK
@@ -56,6 +59,6 @@ def assert_found(incidents, faults, source, ranks, outcomes):
     found = [each["kv_mismatch"] for each in incidents]
     assert [*map(summary, found)] == [each.expected(ranks) for each in faults], found
     owners = [f"r{n}-other" if each.kind == "foreign" else None for n, each in enumerate(faults)]
-    assert [each["owner"] and each["owner"].partition("@")[0] for each in found] == owners, found
+    assert [each["owner"] for each in found] == owners, found
     assert {each["source"] for each in found} == {source}, found
     assert [each["outcome"] for each in incidents] == outcomes, incidents

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.differential.mismatches import BLOCK, Corruption, corruptions, prompt, summary
+from tests.differential.mismatches import BLOCK, WHOLE_BLOCK, corruptions, prompt, summary
 from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engine, new_request
 from tests.support.traces import assemble
 from tests.support.wrapped import stored, wait_until
@@ -98,9 +98,6 @@ def test_each_kind_is_found_at_its_place_and_its_request_healed(
     assert {(each.request_id, each.outcome) for each in incidents(tmp_path)} == {
         ("r0", "recovered")
     }
-
-
-WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
 
 
 @pytest.mark.parametrize(

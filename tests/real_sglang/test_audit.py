@@ -8,10 +8,9 @@ import pytest
 
 from tests.differential import prose
 from tests.differential.mismatches import (
-    BLOCK,
     OTHER_ID,
     SOURCES,
-    Corruption,
+    WHOLE_BLOCK,
     assert_found,
     corruptions,
     prompt,
@@ -25,7 +24,6 @@ from tests.real_vllm import checkpoints, other_checkpoints
 from tests.support.wrapped import wait_until
 
 EVERY = {"TOKENSAN_AUDIT": "1"}
-WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
 wide = pytest.mark.wide
 
 

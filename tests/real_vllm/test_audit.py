@@ -7,7 +7,7 @@ from tests.differential.mismatches import (
     BLOCK,
     OTHER_ID,
     SOURCES,
-    Corruption,
+    WHOLE_BLOCK,
     assert_found,
     corruptions,
     prompt,
@@ -21,7 +21,6 @@ from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, planted, victim
 
 EVERY = ENVIRONMENT | {"TOKENSAN_AUDIT": "1"}
-WHOLE_BLOCK = Corruption("foreign", BLOCK, BLOCK, None)
 wide = pytest.mark.wide
 
 

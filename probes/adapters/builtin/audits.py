@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -31,7 +30,6 @@ class Auditor:
         self._unqueued: list[Any] = []
         self._finished: list[tuple[_Audit, Result]] = []
         self._held: dict[Any, list[Any]] = {}  # outputs, by request
-        self._suspects: WeakSet[Any] = WeakSet()  # they share blocks that were found wrong
 
     def release(self, request: Any, finish_reason: str | None) -> None:
         audit = self._running.get(request)
@@ -58,12 +56,13 @@ class Auditor:
         if request.is_hidden:
             return False
         is_at_risk = request.num_cached > 0 or request.was_preempted
-        return request in self._suspects or self._audits.chooses(is_at_risk=is_at_risk)
+        audits = self._audits
+        return audits.is_suspect(request, request.id) or audits.chooses(is_at_risk=is_at_risk)
 
     def _unless_held(self, output: Any, audited: set[Any]) -> list[Any]:
         """Hold the last output of a stream, and all the outputs of a reply that can be healed."""
         request = output.request
-        may_hold = self._audits.holds_replies or request in self._suspects
+        may_hold = self._audits.must_wait(request, request.id)
         if may_hold and (
             request in audited if output.finish_reason else not request.origin.streams
         ):
@@ -87,7 +86,6 @@ class Auditor:
                 self._isolate(audit.blocks[result.position // self._size :])
         audits.record(named, result, fate, **known)
         if fate is Fate.COMPUTED_AGAIN:
-            self._suspects.add(request)
             self._engine.start_over(request)
             return []
         if fate is Fate.FAILED:
@@ -101,7 +99,7 @@ class Auditor:
         for other in scheduler.running:
             if not other.is_hidden and not set(blocks).isdisjoint(other.blocks):
                 scheduler.pool.evict(other)
-                self._suspects.add(other)
+                self._audits.suspects.add(other)
 
     def _compare(self, audit: _Audit, fresh_blocks: list[int]) -> Result:
         caches, size = self._engine.cache, self._size

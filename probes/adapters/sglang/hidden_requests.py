@@ -1,7 +1,6 @@
 """Has SGLang prefill requests of our own, which no client sees or pays for."""
 
 import weakref
-from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +8,7 @@ from unittest import mock
 
 from tokensan.probes import Call, Probe
 from tokensan.probes.adapters.sglang.kv import srt
-from tokensan.probes.adapters.sglang.requests import has_plain_prompt
+from tokensan.probes.adapters.sglang.requests import has_plain_prompt, tokens_of
 
 ALL: weakref.WeakSet[Any] = weakref.WeakSet()
 _OTHER_INPUTS = """positional_embed_overrides multi_item_delimiter_indices token_indices_to_pool
@@ -18,7 +17,7 @@ _OTHER_INPUTS = """positional_embed_overrides multi_item_delimiter_indices token
 
 def obstacle(scheduler: Any, req: Any, length: int) -> str | None:
     """Return why a request's first `length` tokens cannot be computed again, if they cannot."""
-    tokens, vocab_size = [*req.origin_input_ids, *req.output_ids], scheduler.model_config.vocab_size
+    tokens, vocab_size = tokens_of(req), scheduler.model_config.vocab_size
     has_more = any(getattr(req, name) is not None for name in _OTHER_INPUTS.split())
     if req.beam_group is not None:
         return "on SGLang, a beam search is not computed again"
@@ -41,7 +40,7 @@ def queue(scheduler: Any, suspect: Any, length: int, name: str) -> Any:
     req = module.Req(
         name,
         "",
-        array("q", [*suspect.origin_input_ids, *suspect.output_ids][:length]),
+        tokens_of(suspect)[:length],
         params,
         lora_id=suspect.lora_id,
         token_type_ids=suspect.token_type_ids,

@@ -25,7 +25,7 @@ _NEEDS_IDLENESS = (
 class Recomputations:
     def __init__(self, scheduler: Any, on_every_rank: Callable[[Any], list[Any]]) -> None:
         # For each that is still wanted, what is told why it ends early.
-        self.running: dict[Any, Callable[[str], None]] = {}
+        self.running: dict[Any, Callable[[Any, str], None]] = {}
         self.held: list[Any] = []  # messages that wait for a hidden request's step to end
         self.last_step_of_old_weights = -1
         self.before_weight_update: Callable[[], None] | None = None
@@ -35,7 +35,7 @@ class Recomputations:
         """Queue and return a hidden request with the first `length` tokens of `req`."""
         name = f"tokensan-recomputation-{self._on_every_rank(secrets.token_hex(8))[0]}"
         hidden = hidden_requests.queue(self._scheduler, req, length, name)
-        self.running[hidden] = lambda why: give_up(hidden, why)
+        self.running[hidden] = give_up
         return hidden
 
     def make_way(self, messages: list[Any]) -> list[Any]:
@@ -63,5 +63,5 @@ class Recomputations:
         return messages
 
     def _end(self, req: Any, why: str) -> None:
-        self.running.pop(req)(why)
+        self.running.pop(req)(req, why)
         hidden_requests.end(self._scheduler, req)

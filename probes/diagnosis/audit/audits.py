@@ -3,6 +3,7 @@
 import atexit
 import enum
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -50,7 +51,8 @@ class Audits:
     ) -> None:
         """Where each rank has its own, they must agree on `policy`, and only one `records`."""
         self.share = settings().audit
-        self.second_tries: set[Audited] = set()
+        self.suspects: weakref.WeakSet[Any] = weakref.WeakSet()  # requests that hold wrong KV
+        self._second_tries: set[str] = set()  # by the engine's id
         self._policy, self._records = policy, records
         self._credit = 0.0
         self._counts: Counter[str] = Counter()
@@ -66,6 +68,14 @@ class Audits:
     @property
     def action(self) -> Action:
         return action_for(self._policy(), Stake.STATE)
+
+    def is_suspect(self, request: Any, request_id: str) -> bool:
+        """Return whether a request is audited whatever the share."""
+        return request in self.suspects or request_id in self._second_tries
+
+    def must_wait(self, request: Any, request_id: str) -> bool:
+        """Return whether a request's last output waits for its audit."""
+        return self.holds_replies or self.is_suspect(request, request_id)
 
     def chooses(self, *, is_at_risk: bool, waiting: Iterable[int] = ()) -> bool:
         """Return whether to audit a request that has ended. No random number is drawn.
@@ -87,7 +97,8 @@ class Audits:
         """Decide on a reply. It can start over if its client has seen none of it."""
         if not (isinstance(result, Mismatch) and is_held and self.action is Action.FAILED):
             return Fate.SENT
-        may_heal = can_start_over and settings().recover and request not in self.second_tries
+        is_first_try = request.request_id not in self._second_tries
+        may_heal = can_start_over and settings().recover and is_first_try
         return Fate.COMPUTED_AGAIN if may_heal else Fate.FAILED
 
     def record(self, request: Audited, result: Result, fate: Fate, **known: Any) -> None:
@@ -104,11 +115,11 @@ class Audits:
         mismatch["owner"] = mismatch["owner"] and shortened(mismatch["owner"])
         self._emit(Event.KV_MISMATCH, request, kv_mismatch=mismatch, policy=self._policy())
         if fate is Fate.COMPUTED_AGAIN:
-            self.second_tries.add(request)
+            self._second_tries.add(request.request_id)
             if self._records:
                 emit(Event.RETRY, **request.identity())
             return
-        self.second_tries.discard(request)
+        self._second_tries.discard(request.request_id)
         if self.action is Action.RAISED:
             self._emit(Event.OUTCOME, request, outcome=Outcome.RAISED)
             emit(Event.ENGINE_STOPPED, reason="assert", error=InvalidTokenError.__name__)
@@ -119,8 +130,8 @@ class Audits:
 
     def end_second_try(self, request: Audited, outcome: Outcome) -> None:
         """Record the outcome of a request that has ended, if it was computed again."""
-        if request in self.second_tries:
-            self.second_tries.remove(request)
+        if request.request_id in self._second_tries:
+            self._second_tries.remove(request.request_id)
             self._emit(Event.OUTCOME, request, outcome=outcome)
 
     def _emit(self, event: Event, request: Audited, **fields: Any) -> None:

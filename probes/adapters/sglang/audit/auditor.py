@@ -36,7 +36,6 @@ class Auditor:
         self._open: dict[Any, _Audit] = {}  # by the hidden request
         self._compared: list[tuple[_Audit, Result]] = []  # in the step that is being delivered
         self._is_chosen: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._suspects: weakref.WeakSet[Any] = weakref.WeakSet()  # they hold KV found wrong
         port.recomputations.before_weight_update = self._note_new_weights
 
     def note_arrival(self, call: Call) -> None:
@@ -45,7 +44,8 @@ class Auditor:
             self._audits.end_second_try(Audited(arrival.rid, arrival.rid), Outcome.REQUEST_FAILED)
         elif req.session is None and not req.stream and not is_a_health_check(req):
             self._replies.arrivals[req] = arrival
-            if self._must_wait(req):  # SGLang sends a part of even such a reply now and then
+            # SGLang sends a part of even such a reply now and then.
+            if self._audits.must_wait(req, req.rid):
                 self._replies.withhold(req)
 
     def before_output(self, call: Call) -> None:
@@ -90,19 +90,13 @@ class Auditor:
         compiling = self._scheduler.grammar_manager.grammar_queue
         return next((each for each in compiling if each.rid == arrival.rid), None)
 
-    def _must_wait(self, req: Any) -> bool:
-        return self._audits.holds_replies or self._is_suspect(req)
-
-    def _is_suspect(self, req: Any) -> bool:
-        return req in self._suspects or _named(req) in self._audits.second_tries
-
     def _choose(self, req: Any) -> bool:
         """Decide once whether a request that has ended is audited, and whether its reply waits."""
         if req not in self._is_chosen and req not in hidden_requests.ALL:
             self._is_chosen[req] = req.defer_output = False
             if self._is_wanted(req):
                 self._is_chosen[req] = True
-                if self._must_wait(req) and not req.finished_output:
+                if self._audits.must_wait(req, req.rid) and not req.finished_output:
                     self._replies.withhold(req)
         return self._is_chosen.get(req, False)
 
@@ -117,7 +111,10 @@ class Auditor:
             return False
         is_at_risk = req.cached_tokens > 0 or req.retraction_count > 0
         waiting = (each.length for each in self._open.values())
-        if not (self._is_suspect(req) or audits.chooses(is_at_risk=is_at_risk, waiting=waiting)):
+        if not (
+            audits.is_suspect(req, req.rid)
+            or audits.chooses(is_at_risk=is_at_risk, waiting=waiting)
+        ):
             return False
         is_blocked = self._port.recomputations.held or not req.kv.holds_kv
         if is_blocked or hidden_requests.obstacle(self._scheduler, req, _length(req)):
@@ -180,7 +177,7 @@ class Auditor:
 
     def _isolate(self, req: Any, found: Mismatch, fate: Fate) -> None:
         start = -1 if found.kind == "stale_weights" else found.position
-        self._suspects.update(self._port.quarantine.distrust(req, start, self._port.live()))
+        self._audits.suspects.update(self._port.quarantine.distrust(req, start, self._port.live()))
         if (session := req.session) is None:
             return
         if not session.streaming:
@@ -190,7 +187,7 @@ class Auditor:
             closing = srt("managers.io_struct").CloseSessionReqInput(session_id=session.session_id)
             self._scheduler.session_controller.close(closing)
         elif turns := [each for each in self._port.live() if each.session is session]:
-            self._suspects.update(turns)
+            self._audits.suspects.update(turns)
         else:
             self._scheduler.tree_cache.release_session(session.session_id)
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +44,6 @@ class Auditor:
         self._audits, self._replies = Audits(), HeldReplies()
         self._open: dict[str, _Audit] = {}  # by the id of the recomputation
         self._numbers = itertools.count()
-        self._suspects: weakref.WeakSet[Any] = weakref.WeakSet()  # they hold blocks found wrong
         self._to_start_over: list[Any] = []
         setattr(scheduler, _ATTRIBUTE, self)
         quarantine.in_flight.on_release = contained(WHAT, self.provenance.note_holder)
@@ -88,7 +86,7 @@ class Auditor:
 
         def take_tokens_and_read_them(request: Any, *args: Any, **kwargs: Any) -> Any:
             tokens, has_stopped = take_tokens(request, *args, **kwargs)
-            if not has_stopped and self._must_wait(request):
+            if not has_stopped and self._audits.must_wait(request, request.request_id):
                 has_stopped = bool(ends_on_a_string(request))
             return tokens, has_stopped
 
@@ -99,13 +97,6 @@ class Auditor:
 
         scheduler._update_request_with_output = take_tokens_and_read_them
         scheduler._free_request = audit_and_free
-
-    def _must_wait(self, request: Any) -> bool:
-        return self._audits.holds_replies or self._is_suspect(request)
-
-    def _is_suspect(self, request: Any) -> bool:
-        tries = self._audits.second_tries
-        return request in self._suspects or (bool(tries) and _named(request) in tries)
 
     def _note_end(self, request: Any) -> None:
         """Begin an audit, if this request is chosen. One that was aborted may have had output."""
@@ -119,7 +110,7 @@ class Auditor:
         is_at_risk = self.provenance.is_at_risk(request)
         waiting = (each.order.length for each in self._open.values())
         if not (
-            self._is_suspect(request)
+            self._audits.is_suspect(request, request.request_id)
             or self._audits.chooses(is_at_risk=is_at_risk, waiting=waiting)
         ):
             return
@@ -134,7 +125,7 @@ class Auditor:
         self.provenance.stands_for[hidden] = request
         self._open[hidden.request_id] = _Audit(request, order)
         self._recomputations.add(hidden, functools.partial(self._give_up, hidden.request_id))
-        if status in _FINISHED and self._must_wait(request):
+        if status in _FINISHED and self._audits.must_wait(request, request.request_id):
             self._replies.wanted.add(request.request_id)
 
     def _act(self, request: Any, result: Result) -> None:
@@ -164,7 +155,7 @@ class Auditor:
         prefix = request.block_hashes[index : index + 1]
         for other in self._scheduler.running if prefix else ():
             if other.block_hashes[index : index + 1] == prefix:
-                self._suspects.add(other)
+                self._audits.suspects.add(other)
 
 
 def _named(request: Any) -> Audited:

@@ -21,9 +21,7 @@ class StopStrings:
             # An engine's own process has no other use for this module.
             kind = importlib.import_module("vllm.v1.engine.detokenizer").IncrementalDetokenizer
             reader = self._readers[request] = kind.from_new_request(self._tokenizer, request)
-            reader.tokensan_read = 0
-        unread = request.output_token_ids[reader.tokensan_read :]
-        reader.tokensan_read += len(unread)
+        unread = request.output_token_ids[len(reader.output_token_ids) :]
         if not reader.update(unread, False):
             return False
         # The front end finds the string too, and corrects this. Told of a stop, it would not

@@ -33,6 +33,7 @@ from tokensan.probes.adapters.vllm.runners.arrivals import Arrivals
 from tokensan.probes.adapters.vllm.runners.handover import NAN_PROBE, Handover
 from tokensan.probes.adapters.vllm.weights import changes
 from tokensan.probes.attaching.patching import attach
+from tokensan.probes.diagnosis.audit import audits
 from tokensan.probes.guard.workers.step import running
 from tokensan.tracer.settings import settings
 
@@ -122,7 +123,7 @@ class Worker:
             for fields in self.orders.watches:
                 self.watcher.add(Watch(*fields))
             for fields in self.orders.copies:
-                contained("the KV audit", self.comparer.copy)(Copy(*fields))
+                contained(audits.WHAT, self.comparer.copy)(Copy(*fields))
             if self.runner.vllm_config.kv_transfer_config is None:
                 self.scrub()
             self._carry_out_later(self)
