@@ -10,7 +10,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.scrape import free_port, scrape
+from tests.support.client import free_port
+from tests.support.scrape import scrape
 from tests.support.wrapped import (
     FAULTS,
     TIMEOUT,

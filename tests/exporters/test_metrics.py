@@ -6,7 +6,8 @@ from prometheus_client import generate_latest
 
 from tests.exporters.collectors import Collector
 from tests.exporters.traces import SERVER, ask, hop, outcome, record
-from tests.support.scrape import free_port, scrape, total
+from tests.support.client import free_port
+from tests.support.scrape import scrape, total
 from tests.support.wrapped import FAULTS, finish, python, running, stored, wait_until, wrapped
 from tokensan.exporters.metrics import MAX_SITES, Metrics
 from tokensan.tracer.policies import Policy

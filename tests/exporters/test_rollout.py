@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.exporters.collectors import Collector
 from tests.support import engine
-from tests.support.scrape import free_port, scrape, total
+from tests.support.client import free_port
+from tests.support.scrape import scrape, total
 from tests.support.wrapped import TIMEOUT, TOKENSAN, finish, wait_until
 
 CLIENTS = 3

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.exporters.traces import ask
+from tests.support.client import free_port
 from tests.support.engine import write_tiny_model
 from tests.support.heartbeats import Heartbeats
-from tests.support.scrape import free_port, scrape, total
+from tests.support.scrape import scrape, total
 from tests.support.wrapped import python, running, stored, wait_until, wrapped
 from tokensan.exporters.stalls import Stalls
 from tokensan.tracer.settings import settings

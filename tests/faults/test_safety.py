@@ -14,8 +14,9 @@ from markdown_it import MarkdownIt
 
 from tests.faults import models
 from tests.faults.engine_scenes import NAN_AFTER_ONE_TOKEN
+from tests.support.client import free_port
 from tests.support.engine import BYSTANDER, TRIGGER, defect_flags
-from tests.support.scrape import free_port, scrape, total
+from tests.support.scrape import scrape, total
 from tests.support.traces import tokensan
 from tests.support.wrapped import TIMEOUT, TOKENSAN, stored, wait_until, wrapped
 from tokensan.cli.demo.server import running

@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from tests.jaeger.tools import find
-from tests.support.scrape import free_port
+from tests.support.client import free_port
 from tests.support.wrapped import FAULTS, python, running, wait_until, wrapped
 
 FOLDER = Path(__file__).resolve().parents[2] / "examples/monitoring"

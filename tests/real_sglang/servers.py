@@ -23,6 +23,7 @@ RIG = Rig("sglang")
 V = checkpoints.SMALL_VOCAB
 KV_SLOTS = 4096
 _NOT_OF_SAMPLING = ("return_logprob", "logprob_start_len", "token_ids_logprob", "session_params")
+_STARTED = ("The server is fired up", "Uvicorn running on")  # two threads log them, in any order
 _numbers = itertools.count()
 
 
@@ -130,7 +131,7 @@ class Server:
         self.log.touch()
         self.pid = launch(str(self.log), variables, [*as_flags(options), "--skip-server-warmup"])
         deadline = time.monotonic() + PATIENCE
-        while "The server is fired up" not in self.log.read_text():
+        while not all(line in self.log.read_text() for line in _STARTED):
             if not self.is_alive() or time.monotonic() > deadline:
                 self.close()
                 raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-6000:]}")

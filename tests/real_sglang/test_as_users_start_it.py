@@ -20,7 +20,8 @@ from tests.real_sglang.servers import (
 )
 from tests.real_vllm.rig import PATIENCE, Trace, stop
 from tests.support import rigs
-from tests.support.scrape import free_port, scrape, total
+from tests.support.client import free_port
+from tests.support.scrape import scrape, total
 from tests.support.wrapped import wait_until
 
 TOKENSAN, PYTHON = RIG.program("tokensan"), RIG.program("python")

@@ -11,8 +11,9 @@ from tests.real_vllm import checks
 from tests.real_vllm.rig import V1_17, V2_36
 from tests.real_vllm.servers import Server
 from tests.real_vllm.traffic import bystander, planted
+from tests.support.client import free_port
 from tests.support.heartbeats import Heartbeats
-from tests.support.scrape import free_port, scrape, total
+from tests.support.scrape import scrape, total
 from tests.support.wrapped import wait_until
 
 INSIDE = "tests.real_vllm.inside.stalls"

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from tests.differential.promises import FAILED, OK, Sample, Served
 from tests.serving import planted
 from tests.serving.rows import FAULTS, LONG, NEIGHBOURS, NEW_TOKENS, PAGE, tiny_model
 from tests.support import wrapped
+from tests.support.client import free_port
 from tests.support.programs import V, tokenizer
 
 CLEAN = [*NEIGHBOURS, LONG]
@@ -76,9 +76,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model, folder, wrap):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, planted.__file__, "serve", str(model), "--continuous-batching"]
     command += ["--host=127.0.0.1", f"--port={port}", "--device=cpu", "--log-level=warning"]
     command += [f"--cb-block-size={PAGE}", "--cb-num-blocks=40", "--cb-max-batch-tokens=64"]

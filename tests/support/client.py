@@ -1,6 +1,9 @@
 """The tests' one HTTP client, for servers that they started on 127.0.0.1."""
 
+import collections
+import contextlib
 import json
+import random
 import socket
 
 import requests
@@ -10,11 +13,23 @@ PATIENCE = 400  # Seconds. Only a hang, never a slow machine, should use it up.
 CUT_OFF = (OSError, urllib3.exceptions.HTTPError)  # No server is there, or it went away.
 TIMED_OUT = (requests.ReadTimeout, urllib3.exceptions.ReadTimeoutError)
 
+# Below those that the kernel hands out, and apart: SGLang also binds its own port + 233 to + 239.
+_PORTS = range(10_000, 22_000, 20)
+_claims = collections.deque()
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port for a server that binds it later. Its UDP twin is held, to keep other tests off it."""
+    while len(_claims) > 50:
+        _claims.popleft().close()
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        with claim, socket.socket() as probe, contextlib.suppress(OSError):
+            claim.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            _claims.append(claim.dup())
+            return port
+    raise OSError("no port is free")
 
 
 def fetch(port, path, body=None, *, query=None, timeout=PATIENCE, **headers):

@@ -4,8 +4,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import client
 
-free_port = client.free_port
-
 
 def scrape(port):
     """The page, which is empty until the port is open."""
