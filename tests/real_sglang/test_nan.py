@@ -15,6 +15,7 @@ from tests.support.wrapped import wait_until
 
 KEY = "test"
 OF_THE_DEVICE = "realtime_tokens|graph_passes|scheduler_|cpu_seconds"
+OF_THE_START = "/freeze_gc"  # which SGLang calls itself, if its port is open by then
 BROKEN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -67,7 +68,11 @@ def test_a_recomputation_is_in_no_request_metric(start):
         rows = re.findall(
             r"^sglang:(\w+_(?:total|count))(\S*) (\S+)", page(server.port, "/metrics"), re.M
         )
-        found = {row[:2]: row[2] for row in rows if not re.search(OF_THE_DEVICE, row[0])}
+        found = {
+            (name, labels): value
+            for name, labels, value in rows
+            if float(value) and not re.search(f"{OF_THE_DEVICE}|{OF_THE_START}", name + labels)
+        }
         return len(server.trace.records("nan_origin")), found
 
     searches, without = counters(TOKENSAN_NAN_ORIGIN="0")
@@ -75,6 +80,17 @@ def test_a_recomputation_is_in_no_request_metric(start):
         n for n, _ in without
     }
     assert counters() == (1, without)
+
+
+def test_a_recomputation_that_waits_is_not_in_the_gauge_of_the_queue(start):
+    options = {"max_running_requests": 1, "decode_log_interval": 1, "enable_metrics": True}
+    server = start("trace", model_path=checkpoints.deep(), admin_api_key=KEY, **options)
+    administer(server, "/slow_down", forward_sleep_time=0.1)
+    with server._open("/generate", broken(max_new_tokens=200, ignore_eos=True)):
+        wait_until(lambda: server.log.read_text().count("#queue-req: 1") > 1)
+        metrics = page(server.port, "/metrics")
+    gauges = re.findall(r"^sglang:num_(running|queue)_reqs\S* (\S+)", metrics, re.M)
+    assert dict(gauges) == {"running": "1.0", "queue": "0.0"}
 
 
 def test_a_nan_that_spread_from_a_drafts_row_is_not_put_a_layer_too_late(start):

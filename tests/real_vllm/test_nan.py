@@ -259,8 +259,10 @@ def test_an_engine_that_vllms_own_nan_check_stops_is_reported_as_stopped(start, 
 
 
 def test_a_recomputation_is_in_no_request_metric(deep):
+    options = {"kv_offloading_size": 0.02}
+
     def counters(**settings):
-        engine = deep(V2_36, environment=settings, disable_log_stats=False)
+        engine = deep(V2_36, environment=settings, disable_log_stats=False, **options)
         plant(engine, "weight", name="model.embed_tokens.weight", index=307)
         engine.run(victim(prompt=PROMPT), bystander())
         found = engine.call("counters")
@@ -268,8 +270,22 @@ def test_a_recomputation_is_in_no_request_metric(deep):
         return len(engine.trace.records("nan_origin")), steady
 
     searches, without = counters(TOKENSAN_NAN_ORIGIN="0")
-    assert (searches, without["vllm:generation_tokens"] > 0) == (0, True)
+    assert searches == 0
+    assert without["vllm:generation_tokens"] and without["vllm:external_prefix_cache_queries"]
     assert counters() == (1, without)
+
+
+def test_a_recomputation_that_waits_or_is_preempted_is_in_no_gauge(deep):
+    options = {"num_gpu_blocks_override": 8, "max_model_len": 112, "max_num_batched_tokens": 8}
+    options["scheduler_reserve_full_isl"] = False
+    engine = deep(V2_36, environment={"TOKENSAN_RECOVER": "0"}, disable_log_stats=False, **options)
+    engine.call("tests.real_vllm.inside.request_counts:watch")
+    plant(engine, "weight", name="model.embed_tokens.weight", index=363)
+    growing = [bystander(max_tokens=50, prompt=[*range(500, end)]) for end in (514, 502)]
+    engine.run(*growing, victim(prompt=[*range(300, 364)]), step_limit=300)
+    told, of_clients, of_hidden = engine.call("tests.real_vllm.inside.request_counts:seen")
+    assert of_hidden == {"running", "waiting", "preempted"}
+    assert told == of_clients
 
 
 def test_the_breaker_waits_for_the_origin(deep):

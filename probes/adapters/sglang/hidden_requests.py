@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-from tokensan.probes import Call, Probe
+from tokensan.probes import Adapter, Call, Probe
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.requests import has_plain_prompt, tokens_of
 
@@ -55,6 +55,7 @@ def queue(scheduler: Any, suspect: Any, length: int, name: str) -> Any:
     req.time_stats.set_wait_queue_entry_time()
     req.arrival_processed_tokens = scheduler.processed_tokens_counter
     ALL.add(req)
+    _GAUGES.attach()  # not before, so that a server with no fault pays nothing for it
     module.move([req], scheduler.waiting_queue, at=0)
     return req
 
@@ -85,6 +86,13 @@ def _silent_for_ours(send: Callable[..., None]) -> Callable[..., None]:
     return probed
 
 
+def _without_ours(count: Callable[..., Any]) -> Callable[..., Any]:
+    def probed(cls: type, reqs: Any, *args: Any, **kwargs: Any) -> Any:
+        return count(cls, [req for req in reqs if req not in ALL] if ALL else reqs, *args, **kwargs)
+
+    return probed
+
+
 def _uncounted(call: Call) -> AbstractContextManager[Any] | None:
     scheduler = call["self"]
     if not ALL or (limit := scheduler.max_queued_requests) is None:
@@ -101,4 +109,8 @@ PROBES = [
     Probe("recomputations: queue limit", _SCHEDULER, "Scheduler._abort_on_queued_limit",
           around=_uncounted),
 ]
+_GAUGES = Adapter("SGLang's gauges", [
+    Probe("recomputations: gauges", "sglang.srt.observability.metrics_collector",
+          "QueueCount.from_reqs", ("reqs",), wrap=_without_ours),
+])
 # fmt: on

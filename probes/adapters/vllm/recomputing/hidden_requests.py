@@ -56,6 +56,7 @@ def recomputation_of(scheduler: Any, request: Any, length: int) -> Any:
         block_hasher=request._block_hasher,
         **({} if mixed is None else {"prompt_is_token_ids": mixed}),
     )
+    hidden.num_preemptions = 1  # vLLM leaves such a request out of a connector's hit rate
     if output:
         hidden.append_output_token_ids(list(output))
     return hidden

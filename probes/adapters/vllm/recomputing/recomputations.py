@@ -22,6 +22,7 @@ class Recomputations:
         self._scheduler, self._quarantine, self._failures = scheduler, quarantine, failures
         self.has_held_outputs = False  # so that an in-process engine's caller steps on by itself
         self._unqueued: list[Any] = []
+        self._preemptions: dict[Any, int] = {}  # of each queued request, as of the last statistics
         setattr(scheduler, _ATTRIBUTE, self)
 
     def add(self, request: Any, on_end: Callable[[str], None]) -> None:
@@ -43,12 +44,8 @@ class Recomputations:
         return [*others, *(each._replace(action=Action.FAILED) for each in own)]
 
     def after_delivery(self, outputs: dict[int, Any]) -> None:
-        scheduler = self._scheduler
         for stats in filter(None, (each.scheduler_stats for each in outputs.values())):
-            ours = [scheduler.requests.get(each) for each in self.running]
-            states = [each.status.name for each in ours if each and not each.is_finished()]
-            stats.num_running_reqs -= (running := states.count("RUNNING"))
-            stats.num_waiting_reqs = max(stats.num_waiting_reqs - len(states) + running, 0)
+            self._leave_out_of(stats)
         self.queue()
         self._forget_ended(_ENDED)
 
@@ -56,6 +53,7 @@ class Recomputations:
         waiting = self._scheduler.waiting
         while self._unqueued:
             self._scheduler.add_request(hidden := self._unqueued.pop())
+            self._preemptions[hidden] = hidden.num_preemptions
             if hidden in waiting:  # first, so that it ends before a second try can fail
                 waiting.remove_request(hidden)
                 waiting.prepend_request(hidden)
@@ -72,7 +70,23 @@ class Recomputations:
         is_alone = all(name in self.running or each.is_finished() for name, each in requests)
         return is_alone and not self.has_held_outputs
 
+    def _leave_out_of(self, stats: Any) -> None:
+        deferred = getattr(self._scheduler, "deferred_waiting", ())
+        for hidden, before in self._preemptions.items():
+            if hasattr(stats, "num_preempted_reqs"):  # older releases count in the front end
+                stats.num_preempted_reqs -= hidden.num_preemptions - before
+                self._preemptions[hidden] = hidden.num_preemptions
+            if hidden.status.name == "RUNNING":
+                stats.num_running_reqs = max(stats.num_running_reqs - 1, 0)
+            elif hidden in deferred:
+                stats.num_skipped_waiting_reqs = max(stats.num_skipped_waiting_reqs - 1, 0)
+            elif not hidden.is_finished():
+                stats.num_waiting_reqs = max(stats.num_waiting_reqs - 1, 0)
+
     def _forget_ended(self, why: str) -> None:
+        self._preemptions = {
+            hidden: count for hidden, count in self._preemptions.items() if not hidden.is_finished()
+        }
         for request_id in list(self.running):
             request = self._scheduler.requests.get(request_id)
             if request is None or request.is_finished():
