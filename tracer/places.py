@@ -58,6 +58,8 @@ def describe_weight(weight: Record) -> str:
 
 def describe_mismatch(mismatch: Record) -> str:
     """Return where a request's KV differs from what its tokens give, and what it holds instead."""
+    if mismatch.get("unchecked"):
+        return "it held cached KV that an earlier audit put in doubt, and its own audit was skipped"
     shown = {name: printable(value) for name, value in mismatch.items() if value is not None}
     if isinstance(error := mismatch.get("error"), float):
         shown["error"] = f"{error:.2f}"

@@ -80,7 +80,7 @@ class Event(Name):
     # weight: parameter, checkpoint_name, layer, expert, adapter, defect, count, after,
     # affects_everyone. It has a `call_id`, or else names a request that was failed for it.
     WEIGHT = "weight_broken"
-    # kv_mismatch: position, length, layer, error, block, source, kind, owner
+    # kv_mismatch: position, length, layer, error, block, source, kind, owner, unchecked
     KV_MISMATCH = "kv_mismatch"
     TRAINING = "training_step_broken"  # nan_origin, sample, spread_at; `step` counts from 1
     # An index error that no probe explained: error (the exception's type), wording, request_ids.

@@ -119,13 +119,26 @@ def test_a_wrong_block_stays_in_the_radix_cache_only_without_drop(
 
 
 @wide
-def test_a_running_request_that_holds_wrong_kv_is_audited_in_turn(start):
-    server = start("drop", variables={"TOKENSAN_AUDIT": "0.99"})
-    holder = request(prompt=prompt(0), max_new_tokens=150, ignore_eos=True)
+@pytest.mark.parametrize(("policy", "flushes"), [(None, False), ("drop", False), ("drop", True)])
+def test_a_running_request_that_holds_wrong_kv_fails_in_turn(start, stock, policy, flushes):
+    """A flush ends its audit, and must not let its reply through."""
+    server = start(policy, variables={"TOKENSAN_AUDIT": "0.99"}, chunked_prefill_size=16)
+    long = {"max_new_tokens": 190, "ignore_eos": True}
+    holder = request(prompt=prompt(0), **long)
     holder["rid"] = planted(server, 0, WHOLE_BLOCK, "prefix_cache")
-    replies = server.run(holder, request(prompt=prompt(0), stream=False, max_new_tokens=1))
-    assert [each.status for each in replies] == [500, 200]
-    assert [each["outcome"] for each in incidents(server)] == ["observed", "request_failed"]
+    short = request(prompt=prompt(0), stream=False, max_new_tokens=1)
+    with ThreadPoolExecutor() as pool:
+        replies = pool.submit(server.run, holder, short)
+        wait_until(lambda: not flushes or server.trace.records("kv_mismatch"))
+        while flushes and not replies.done():
+            server._open("/flush_cache").close()
+    assert [each.status for each in replies.result()] == [500 if policy else 200, 200]
+    if policy:
+        first, second = incidents(server)
+        assert (first["outcome"], second["outcome"]) == ("observed", "request_failed")
+        assert ("unchecked" in second["kv_mismatch"]) == flushes
+    else:
+        assert replies.result()[0].token_ids != ask(stock, "alone", prompt(0), **long)[1]
 
 
 def test_a_long_reply_is_healed_and_a_sessions_turn_cannot_be(start, stock):

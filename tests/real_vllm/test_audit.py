@@ -103,15 +103,25 @@ def wrong_token(**fields):
 
 
 @wide
-@pytest.mark.parametrize(("policy", "end"), [(None, "length"), ("drop", "error")])
-def test_a_running_request_that_holds_a_wrong_block_is_audited_in_turn(start, policy, end):
+@pytest.mark.parametrize(("policy", "flushes"), [(None, False), ("drop", False), ("drop", True)])
+def test_a_running_request_that_holds_a_wrong_block_fails_in_turn(start, policy, flushes):
+    """A flush ends its audit, and must not let its reply through."""
     engine = start(V2_36, policy, {"TOKENSAN_AUDIT": "0.99"})
     engine.run(bystander())  # leaves its turn to the next that is at risk
+    if flushes:
+        engine.call("tests.real_vllm.inside.kv:cut_audits_short", after=1)
     short = bystander(prompt=prompt(0), max_tokens=1, join_at=2)
-    holder, sharer = engine.run(wrong_token(max_tokens=16), short)
-    assert (holder.finish_reason, sharer.finish_reason, sharer.cached_tokens) == (end, "length", 48)
+    holder, sharer = engine.run(wrong_token(max_tokens=16, logprobs=1), short)
+    assert (sharer.finish_reason, sharer.cached_tokens) == ("length", 48)
     if policy:
-        assert [each["outcome"] for each in incidents(engine)] == ["observed", "request_failed"]
+        checks.assert_failed_by_guard(holder)
+        first, second = incidents(engine)
+        assert (first["outcome"], second["outcome"]) == ("observed", "request_failed")
+        assert ("unchecked" in second["kv_mismatch"]) == flushes
+    else:
+        (right,) = start(V2_36).run(bystander(prompt=prompt(0), max_tokens=16, logprobs=1))
+        assert holder.finish_reason == "length"
+        assert holder.logprobs != [pytest.approx(each, abs=1e-3) for each in right.logprobs]
 
 
 @wide

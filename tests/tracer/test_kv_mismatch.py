@@ -51,6 +51,7 @@ def test_the_reports_have_the_mismatch_and_only_the_markdown_hides_its_owner():
     ("records", "said", "not_said"),
     [
         (incident(**dict.fromkeys(MISMATCH)), "the tokens give [kv_mismatch]", "None"),
+        (incident(unchecked=True), "may have shared another request's wrong KV", "differs"),
         (incident(kind="unknown", owner=None, source="offload"), "KV offloading", "the values"),
         (incident(kind="stale_weights", owner=None), "clear the prefix cache", "run without"),
         (incident(kind="wrong_token", owner=None), "--no-async-scheduling", "another user"),

@@ -20,6 +20,8 @@ _BY_SOURCE = {
 
 def diagnose_mismatch(facts: Facts) -> Diagnosis:
     mismatch = facts.incident.detail("kv_mismatch") or {}
+    if mismatch.get("unchecked"):
+        return Diagnosis(describe_mismatch(mismatch), ["read the mismatch that came before it"])
     kind, source = str(mismatch.get("kind")), str(mismatch.get("source"))
     steps = [_BY_KIND[kind]] if kind in _BY_KIND else []
     if kind == "wrong_token" and (flag := facts.setup.sync_flag):

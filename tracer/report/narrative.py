@@ -85,6 +85,8 @@ def what_happened(incident: Incident) -> str:
     if incident.cause == Cause.BROKEN_WEIGHT:
         return f"a weight {defect_of(incident.detail('weight') or {})}"
     if incident.cause == Cause.KV_MISMATCH:
+        if (incident.detail("kv_mismatch") or {}).get("unchecked"):
+            return "it may have shared another request's wrong KV"
         return "its KV cache is not what its tokens give"
     if facts.is_crash:
         ended = "it" if incident.first.get("in_program") else "a step"

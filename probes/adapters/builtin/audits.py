@@ -155,8 +155,8 @@ def _entries(slots: Tensor) -> Entries:
 
 
 def _named(request: Any) -> Audited:
-    return Audited(request.origin.client_id, request.id)
+    return Audited(request.origin.client_id, request.id, request)
 
 
 def _holder(request: Any, written: int) -> Holder:
-    return Holder(*_named(request), request.block_hashes, written)
+    return Holder(request.origin.client_id, request.id, request.block_hashes, written)

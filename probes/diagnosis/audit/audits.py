@@ -19,18 +19,17 @@ from tokensan.tracer.write.switch import current_policy
 from tokensan.tracer.write.writer import emit
 
 WHAT = "the KV audit"
-REASON = (
-    f"{STOP_REASON_PREFIX}its KV cache was not what its tokens give (cause {Cause.KV_MISMATCH})"
-)
+REASON = f"{STOP_REASON_PREFIX}its KV cache did not pass the audit (cause {Cause.KV_MISMATCH})"
 _SECONDS_BETWEEN_COUNTS = 2.0
 _WAITING_TOKENS = 1 << 16  # whose copies are kept at once, unless replies wait for them
 
 
 class Audited(NamedTuple):
-    """A request, as its records name it."""
+    """An engine's request, with the names that its records give it."""
 
     client_id: str
     request_id: str
+    request: Any = None
 
     def identity(self) -> dict[str, Any]:
         ids = {"request_id": shortened(self.client_id), "engine_request_id": self.request_id}
@@ -95,7 +94,11 @@ class Audits:
         self, request: Audited, result: Result, *, is_held: bool, can_start_over: bool
     ) -> Fate:
         """Decide on a reply. It can start over if its client has seen none of it."""
-        if not (isinstance(result, Mismatch) and is_held and self.action is Action.FAILED):
+        if not is_held or self.action is not Action.FAILED:
+            return Fate.SENT
+        if result is None and request.request in self.suspects:
+            return Fate.FAILED  # not started over: whatever ended its audit may need an idle engine
+        if not isinstance(result, Mismatch):
             return Fate.SENT
         is_first_try = request.request_id not in self._second_tries
         may_heal = can_start_over and settings().recover and is_first_try
@@ -106,13 +109,17 @@ class Audits:
 
         `known` has a mismatch's `block`, `source`, `owner` or a better `kind`.
         """
-        if not isinstance(result, Mismatch):
+        mismatch: dict[str, Any] = dict.fromkeys([*Mismatch._fields, "source", "owner"])
+        if isinstance(result, Mismatch):
+            mismatch |= result._asdict() | known
+            mismatch["owner"] = mismatch["owner"] and shortened(mismatch["owner"])
+        else:
             self._count(result and result.error)
-            self.end_second_try(request, Outcome.RECOVERED if result else Outcome.CONTINUED)
-            return
-        mismatch = result._asdict() | {"source": None, "owner": None} | known
+            if fate is Fate.SENT:
+                self.end_second_try(request, Outcome.RECOVERED if result else Outcome.CONTINUED)
+                return
+            mismatch["unchecked"] = True
         del mismatch["copy_at"]
-        mismatch["owner"] = mismatch["owner"] and shortened(mismatch["owner"])
         self._emit(Event.KV_MISMATCH, request, kv_mismatch=mismatch, policy=self._policy())
         if fate is Fate.COMPUTED_AGAIN:
             self._second_tries.add(request.request_id)

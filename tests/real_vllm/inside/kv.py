@@ -47,6 +47,21 @@ def run_corrupted(llm, name, prompts, fault, source="computed", rank=None, strea
     return [results[name], results[f"{name}-other"]]
 
 
+def cut_audits_short(llm, after):
+    """From now on, has every audit but the first `after` ended by a flush, as it begins."""
+    engine, scheduler, seen = llm.llm_engine, _core(llm).scheduler, set()
+    step = engine.step
+
+    def step_and_flush():
+        outputs = step()
+        seen.update(each for each in scheduler.requests if each.startswith("tokensan"))
+        if len(seen) > after:
+            llm.reset_prefix_cache()
+        return outputs
+
+    engine.step = step_and_flush
+
+
 def _begin(llm, name, prompt, cache_salt=None, max_tokens=6, **params):
     """Adds a request, and gives its blocks once its prompt is on its way through the model."""
     params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=1, **params)

@@ -71,7 +71,8 @@ class Auditor:
     def after_release(self, call: Call) -> None:
         req = call["req"]
         if req.defer_output and self._is_chosen.get(req):
-            if any(each.req is req for each in self._open.values()):
+            audits = [*self._open.values(), *(audit for audit, _ in self._compared)]
+            if any(each.req is req for each in audits):
                 self._replies.hand_over(req)
             else:
                 self._replies.send_now(req)
@@ -116,14 +117,21 @@ class Auditor:
             or audits.chooses(is_at_risk=is_at_risk, waiting=waiting)
         ):
             return False
-        is_blocked = self._port.recomputations.held or not req.kv.holds_kv
-        if is_blocked or hidden_requests.obstacle(self._scheduler, req, _length(req)):
+        must_be_held = req in audits.suspects and req.beam_group is None
+        if not req.kv.holds_kv or (self._is_blocked(req) and not must_be_held):
             self._act(req, None)
             return False
         return True
 
+    def _is_blocked(self, req: Any) -> bool:
+        obstacle = hidden_requests.obstacle(self._scheduler, req, _length(req))
+        return bool(obstacle or self._port.recomputations.held)
+
     def _begin(self, req: Any) -> None:
         length = _length(req)
+        if self._is_blocked(req):
+            self._compared.append((_Audit(req, length, None), None))
+            return
         copy = contained(WHAT, self._cache.copy)(req, length)
         hidden = self._port.recomputations.add(req, length, self._give_up)
         self._port.reqs[hidden.rid] = hidden
@@ -193,7 +201,7 @@ class Auditor:
 
 
 def _named(req: Any) -> Audited:
-    return Audited(req.rid, req.rid)
+    return Audited(req.rid, req.rid, req)
 
 
 def _is_aborted(req: Any) -> bool:

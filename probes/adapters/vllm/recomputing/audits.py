@@ -116,6 +116,8 @@ class Auditor:
             return
         has_its_kv = request.num_computed_tokens >= length and not request.resumable
         if not has_its_kv or hidden_requests.obstacle(self._scheduler, request, length):
+            if status in _FINISHED and request in self._audits.suspects:
+                self._replies.wanted.add(request.request_id)
             self._act(request, None)
             return
         hidden = hidden_requests.recomputation_of(self._scheduler, request, length)
@@ -159,7 +161,7 @@ class Auditor:
 
 
 def _named(request: Any) -> Audited:
-    return Audited(client_id(request.request_id), request.request_id)
+    return Audited(client_id(request.request_id), request.request_id, request)
 
 
 def _auditor_of(core: Any) -> Auditor | None:
