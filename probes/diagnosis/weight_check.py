@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokensan.probes.diagnosis.weights import Fields, Weights, largest_magnitude, layer_of
+from tokensan.probes.guard.scheduling.health import note_broken_weights
 from tokensan.tracer.records import Action, Cause, Event, Severity
 from tokensan.tracer.write.writer import emit
 
@@ -59,6 +60,7 @@ class WeightCheck:
             found["affects_everyone"] = True
         if found is not None and found != self._reported:
             record_weight(found | {"after": after}, f"weights-{self._engine_id}-{change}")
+            note_broken_weights()
         self._reported, self._witness = found, zero[0] if is_fatal else None
         self.fatal = found | {"after": after} if found and is_fatal else None
 

@@ -69,7 +69,7 @@ class Server:
     def __enter__(self):
         deadline = time.monotonic() + PATIENCE
         while self.process.poll() is None and time.monotonic() < deadline:
-            if self.healthy():
+            if self.healthy() or "so /health answers 503" in self.log.read_text():
                 return self
             time.sleep(0.3)
         stop(self.process)
@@ -81,10 +81,13 @@ class Server:
     def exit_status(self):
         return self.process.wait(PATIENCE)
 
-    def healthy(self):
+    def health(self):
         with contextlib.suppress(OSError), self._open("/health") as response:
-            return response.status == 200
-        return False
+            return response.status
+        return None
+
+    def healthy(self):
+        return self.health() == 200
 
     def listening_addresses(self):
         processes = psutil.Process(self.process.pid).children(recursive=True)

@@ -46,10 +46,8 @@ def test_health_follows_the_weights_and_not_the_prompts(tmp_path, runner):
         assert server.trace.records("server_health") == []
 
         load_weights(server, broken_model())
+        assert server.health() == 503  # before any client has met them
         assert server.complete(bystander(max_tokens=2)).status == 500
-        wait_for_health(server, False)
-        with server._open("/health") as response:
-            assert response.status == 503
 
         load_weights(server, sound)
         wait_for_health(server, True)
@@ -71,3 +69,12 @@ def test_a_broken_embedding_server_is_healthy_only_without_the_guard(tmp_path, p
         with server._open("/v1/embeddings", {"input": "a text"}) as response:
             assert b"nan_logits" in response.read() or not policy
         wait_for_health(server, not policy)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("policy", "status"), [(None, 200), ("assert", 200), ("drop", 503)])
+def test_a_server_that_loads_a_broken_checkpoint_is_never_ready(tmp_path, policy, status):
+    """The first call of `/health` ends its start. Our prompts must not stop it under `assert`."""
+    with Server(V2_36, tmp_path, policy, model=broken_model()) as server:
+        assert len(server.trace.records("server_health")) == (status == 503)
+        assert server.health() == status

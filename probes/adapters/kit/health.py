@@ -13,12 +13,15 @@ import time
 from collections.abc import Iterable
 
 from tokensan.probes.attaching.own_errors import dispensable
-from tokensan.probes.guard.scheduling.health import announce_health
+from tokensan.probes.guard.scheduling.health import announce_health, when_weights_broke
+from tokensan.tracer.policies import Policy
+from tokensan.tracer.write.switch import current_policy
 
 PROMPTS = ("Hello", "1 2 3")
 ID_PREFIX = "tokensan-health-"
 _SECONDS_BETWEEN_TRIALS = 1.0
 _SECONDS_TO_WAIT = 0.8  # for a trial, in a call of `/health`. Kubernetes allows it one second
+_SECONDS_FOR_NEW_WEIGHTS = 30.0  # once: a probe that times out does less harm than a false 200
 
 
 class Health(abc.ABC):
@@ -30,6 +33,7 @@ class Health(abc.ABC):
         self._prefix = ID_PREFIX + secrets.token_hex(8)
         self._trial: asyncio.Task[None] | None = None
         self._next_trial = 0.0
+        self._weights_broke_at: int | None = None
 
     def note_failure(self, request_id: str) -> None:
         """Note that the guard has failed a request, and not for the request's own parameters."""
@@ -39,6 +43,14 @@ class Health(abc.ABC):
 
     def note_success(self) -> None:
         self._conclude(is_broken=False)
+
+    async def try_new_weights(self) -> None:
+        """Begin a trial if weights were found broken, so that no client has to fail first."""
+        broke_at = when_weights_broke()
+        # Only `drop` fails requests, and under `assert` a trial would stop the engine.
+        if broke_at not in (None, self._weights_broke_at) and current_policy() is Policy.DROP:
+            self._weights_broke_at, self.is_in_doubt = broke_at, True
+            await asyncio.wait([self._start_trial()], timeout=_SECONDS_FOR_NEW_WEIGHTS)
 
     async def fails(self) -> bool:
         if self.is_in_doubt:

@@ -84,7 +84,10 @@ def _guard_check(check_health: Callable[..., Awaitable[None]]) -> Callable[..., 
     async def probed(self: Any, *args: Any, **kwargs: Any) -> None:
         await check_health(self, *args, **kwargs)
         health = getattr(self.output_processor, ATTRIBUTE, None)
-        if health is not None and await health.fails():
+        if health is None:
+            return
+        await health.try_new_weights()
+        if await health.fails():
             raise self.dead_error  # the one that vLLM's routes answer with 503
 
     return probed
