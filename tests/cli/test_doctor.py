@@ -17,7 +17,10 @@ def test_a_sound_installation_has_no_problem_and_is_left_as_it_was(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(("version", "is_tested"), [("0.36.0+cu129", True), ("0.99.0", False)])
+@pytest.mark.parametrize(
+    ("version", "is_tested"),
+    [pytest.param("0.36.0+cu129", True, marks=pytest.mark.wide), ("0.99.0", False)],
+)
 def test_an_engine_version_that_is_not_tested_is_named(tmp_path, version, is_tested):
     (tmp_path / "vllm-0.dist-info").mkdir()
     (tmp_path / "vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
@@ -51,8 +54,11 @@ OTHER_PROBES = [
     ("attach", "probe", "problem"),
     [
         (AS_FUNCTION, *MISSPELT),
-        *((AS_ADAPTER, *each) for each in OTHER_PROBES),
-        pytest.param(AS_ADAPTER, *MISSPELT, marks=pytest.mark.wide),
+        (AS_ADAPTER, *OTHER_PROBES[0]),
+        *(
+            pytest.param(AS_ADAPTER, *each, marks=pytest.mark.wide)
+            for each in [MISSPELT, *OTHER_PROBES[1:]]
+        ),
         *(pytest.param(AS_FUNCTION, *each, marks=pytest.mark.wide) for each in OTHER_PROBES),
     ],
 )

@@ -19,7 +19,7 @@ KERNELS = Path(__file__).parents[2] / "kernels"
         ("cuda", "70"),
         pytest.param(("cuda", "80"), marks=pytest.mark.wide),
         pytest.param(("cuda", "90"), marks=pytest.mark.wide),
-        ("hip", "gfx942"),
+        pytest.param(("hip", "gfx942"), marks=pytest.mark.wide),
     ],
     ids="-".join,
 )

@@ -123,6 +123,16 @@ class TestWithMtp(Scenarios):
     options = {"drafter": "mtp", "drafts": 3}  # noqa: RUF012
     stock_symptoms = {"masked-row": "junk", "V": "RuntimeError"}  # noqa: RUF012
 
+    @pytest.mark.parametrize(
+        "fault",
+        [
+            pytest.param(name, marks=[pytest.mark.wide] * (name in ("-1", "masked-row", "prompt")))
+            for name in FAULTS
+        ],
+    )
+    def test_a_fault_fails_only_its_request(self, engine, stock, fault):
+        super().test_a_fault_fails_only_its_request(engine, stock, fault)
+
     def test_a_bad_draft_in_a_padded_graph_names_its_request_and_fails_none(self, engine, stock):
         faulty, earlier = planted("draft", SMALL_VOCAB), len(engine.trace.incidents())
         sample, pair = run_between_pair(engine, faulty)

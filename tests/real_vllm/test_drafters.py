@@ -23,7 +23,9 @@ def several_modules():
         pytest.param(
             "MTPSpeculator", lambda: {"drafter": "mtp"}, "draft", "torch", marks=pytest.mark.wide
         ),
-        ("MultiModuleMTPSpeculator", several_modules, "draft", "triton"),
+        pytest.param(
+            "MultiModuleMTPSpeculator", several_modules, "draft", "triton", marks=pytest.mark.wide
+        ),
         ("DFlashSpeculator", lambda: {"drafter": "dflash"}, "query", "triton"),
     ],
     ids=["mtp", "multi-module-mtp", "dflash"],

@@ -23,7 +23,7 @@ from tests.real_vllm.traffic import bystander, planted
 
 RIG = V2_36.rig
 GUARDED = [RIG.program("tokensan"), "run", "--run-id", "both", "--trace-dir", "trace", "--"]
-policies = pytest.mark.parametrize("policy", [pytest.param(None, marks=pytest.mark.wide), "drop"])
+policies = pytest.mark.parametrize("policy", [None, "drop"])
 
 
 def on_rank_one(**fields):
@@ -46,6 +46,7 @@ def finish(processes, log):
     assert not any(statuses), log.read_text()[-6000:]
 
 
+@pytest.mark.wide
 @policies
 def test_a_rank_on_another_host_fails_its_request_in_time(tmp_path, alone, policy):
     """On the device path, where a rank learns of its own finding only as the step ends."""

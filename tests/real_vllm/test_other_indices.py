@@ -65,7 +65,7 @@ def test_an_id_that_0_17_1_lets_in_fails_only_its_request(
 @pytest.mark.parametrize(
     ("fields", "outcome"),
     [
-        ({"bad_words": ["<image>"]}, "request_failed"),
+        pytest.param({"bad_words": ["<image>"]}, "request_failed", marks=pytest.mark.wide),
         ({**IMAGE, "repetition_penalty": 1.2}, "continued"),
     ],
     ids=["bad-words", "penalty"],
