@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import threading
 from unittest import mock
 
 import pytest
@@ -163,10 +164,14 @@ def test_an_error_inside_a_step_is_recorded_with_its_requests(folder):
 def test_a_repaired_id_ends_in_its_verdict_whatever_raises(tmp_path_factory, kinds, seed, chance):
     dice, named = random.Random(seed), dict(zip("abcd", kinds, strict=False))
 
+    thread = threading.current_thread()  # the writer's timer would make the seed worthless
+
     def flaky(function):
-        return lambda *args, **kwargs: (
-            1 / 0 if dice.random() < chance else function(*args, **kwargs)
-        )
+        def call(*args, **kwargs):
+            fails = threading.current_thread() is thread and dice.random() < chance
+            return 1 / 0 if fails else function(*args, **kwargs)
+
+        return call
 
     def row(kind, bad, good):
         return torch.tensor([bad if each == kind else good for each in kinds])

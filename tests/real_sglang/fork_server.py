@@ -15,7 +15,16 @@ def main(_connection, flags):
         from tests.differential import fast_bfloat16
 
         fast_bfloat16.install()
+    if "CPU_RIG_AS_IF_WITH_IMAGES" in os.environ:
+        refuse_to_recompute(os.environ["CPU_RIG_AS_IF_WITH_IMAGES"])
     run_server(prepare_server_args(flags))
+
+
+def refuse_to_recompute(part_of_id):
+    """The rig loads no model that takes images, so the guard is told that a request has some."""
+    from tokensan.probes.adapters.sglang import hidden_requests
+
+    hidden_requests.has_plain_prompt = lambda req: part_of_id not in req.rid
 
 
 def log_host_reads():

@@ -119,24 +119,27 @@ def test_a_wrong_block_stays_in_the_radix_cache_only_without_drop(
 
 
 @wide
-@pytest.mark.parametrize(("policy", "flushes"), [(None, False), ("drop", False), ("drop", True)])
-def test_a_running_request_that_holds_wrong_kv_fails_in_turn(start, stock, policy, flushes):
-    """A flush ends its audit, and must not let its reply through."""
-    server = start(policy, variables={"TOKENSAN_AUDIT": "0.99"}, chunked_prefill_size=16)
+@pytest.mark.parametrize(
+    ("policy", "hindrance"), [(None, None), ("drop", None), ("drop", "flush"), ("drop", "input")]
+)
+def test_a_running_request_that_holds_wrong_kv_fails_in_turn(start, stock, policy, hindrance):
+    """It fails too if a flush ends its audit, or its input cannot be computed again."""
+    images = {"CPU_RIG_AS_IF_WITH_IMAGES": "@kv"} if hindrance == "input" else {}
+    server = start(policy, variables={"TOKENSAN_AUDIT": "0.99", **images}, chunked_prefill_size=16)
     long = {"max_new_tokens": 190, "ignore_eos": True}
     holder = request(prompt=prompt(0), **long)
     holder["rid"] = planted(server, 0, WHOLE_BLOCK, "prefix_cache")
     short = request(prompt=prompt(0), stream=False, max_new_tokens=1)
     with ThreadPoolExecutor() as pool:
         replies = pool.submit(server.run, holder, short)
-        wait_until(lambda: not flushes or server.trace.records("kv_mismatch"))
-        while flushes and not replies.done():
+        wait_until(lambda: not policy or server.trace.records("kv_mismatch"))
+        while hindrance == "flush" and not replies.done():
             server._open("/flush_cache").close()
     assert [each.status for each in replies.result()] == [500 if policy else 200, 200]
     if policy:
         first, second = incidents(server)
         assert (first["outcome"], second["outcome"]) == ("observed", "request_failed")
-        assert ("unchecked" in second["kv_mismatch"]) == flushes
+        assert ("unchecked" in second["kv_mismatch"]) == bool(hindrance)
     else:
         assert replies.result()[0].token_ids != ask(stock, "alone", prompt(0), **long)[1]
 

@@ -103,13 +103,15 @@ def wrong_token(**fields):
 
 
 @wide
-@pytest.mark.parametrize(("policy", "flushes"), [(None, False), ("drop", False), ("drop", True)])
-def test_a_running_request_that_holds_a_wrong_block_fails_in_turn(start, policy, flushes):
-    """A flush ends its audit, and must not let its reply through."""
+@pytest.mark.parametrize(
+    ("policy", "hindrance"), [(None, None), ("drop", None), ("drop", "flush"), ("drop", "input")]
+)
+def test_a_running_request_that_holds_a_wrong_block_fails_in_turn(start, policy, hindrance):
+    """It fails too if a flush ends its audit, or its input cannot be computed again."""
     engine = start(V2_36, policy, {"TOKENSAN_AUDIT": "0.99"})
     engine.run(bystander())  # leaves its turn to the next that is at risk
-    if flushes:
-        engine.call("tests.real_vllm.inside.kv:cut_audits_short", after=1)
+    if hindrance:
+        engine.call("tests.real_vllm.inside.kv:hinder_later_audits", by=hindrance)
     short = bystander(prompt=prompt(0), max_tokens=1, join_at=2)
     holder, sharer = engine.run(wrong_token(max_tokens=16, logprobs=1), short)
     assert (sharer.finish_reason, sharer.cached_tokens) == ("length", 48)
@@ -117,7 +119,7 @@ def test_a_running_request_that_holds_a_wrong_block_fails_in_turn(start, policy,
         checks.assert_failed_by_guard(holder)
         first, second = incidents(engine)
         assert (first["outcome"], second["outcome"]) == ("observed", "request_failed")
-        assert ("unchecked" in second["kv_mismatch"]) == flushes
+        assert ("unchecked" in second["kv_mismatch"]) == bool(hindrance)
     else:
         (right,) = start(V2_36).run(bystander(prompt=prompt(0), max_tokens=16, logprobs=1))
         assert holder.finish_reason == "length"

@@ -47,19 +47,23 @@ def run_corrupted(llm, name, prompts, fault, source="computed", rank=None, strea
     return [results[name], results[f"{name}-other"]]
 
 
-def cut_audits_short(llm, after):
-    """From now on, has every audit but the first `after` ended by a flush, as it begins."""
+def hinder_later_audits(llm, by):
+    """Lets one more audit run. Later ones meet a "flush", or are refused for their "input"."""
+    from tokensan.probes.adapters.vllm.recomputing import hidden_requests
+
     engine, scheduler, seen = llm.llm_engine, _core(llm).scheduler, set()
     step = engine.step
 
-    def step_and_flush():
+    def step_and_hinder():
         outputs = step()
         seen.update(each for each in scheduler.requests if each.startswith("tokensan"))
-        if len(seen) > after:
+        if by == "flush" and len(seen) > 1:
             llm.reset_prefix_cache()
+        if by == "input" and seen:
+            hidden_requests.obstacle = lambda *_: "its image is no longer at hand"
         return outputs
 
-    engine.step = step_and_flush
+    engine.step = step_and_hinder
 
 
 def _begin(llm, name, prompt, cache_salt=None, max_tokens=6, **params):
