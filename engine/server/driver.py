@@ -56,6 +56,11 @@ class Driver:
     def num_requests(self) -> int:
         return len(self._streams)
 
+    async def check_health(self) -> None:
+        """Raise `EngineDead` if no request can be served."""
+        if self.death is not None:
+            raise self.death
+
     async def submit(
         self, prompts: Sequence[str | list[int]], params: SamplingParams, n: int, origin: Origin
     ) -> Stream:

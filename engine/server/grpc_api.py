@@ -72,8 +72,11 @@ class _Servicer(service.VllmEngineServicer):  # type: ignore[misc]
         return messages.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
-        death = self._driver.death
-        return messages.HealthCheckResponse(healthy=death is None, message=str(death or "healthy"))
+        try:
+            await self._driver.check_health()
+        except EngineDead as error:
+            return messages.HealthCheckResponse(healthy=False, message=str(error))
+        return messages.HealthCheckResponse(healthy=True, message="healthy")
 
 
 def _read(request: Any) -> tuple[str | list[int], SamplingParams, int]:

@@ -48,8 +48,7 @@ def build_app(driver: Driver) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Json:
-        if driver.death is not None:
-            raise driver.death
+        await driver.check_health()
         pool = engine.scheduler.pool
         return {
             "requests": driver.num_requests,

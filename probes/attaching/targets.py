@@ -12,6 +12,7 @@ TARGETS = {
     "torch._inductor.codecache": "tokensan.probes.pytorch.embeddings.compile_cache:keep_cache_tag",
     "tokensan.engine.hooks": "tokensan.probes.adapters.builtin.adapter:ADAPTER",
     "tokensan.engine.scheduling.scheduler": "tokensan.probes.adapters.builtin.monitoring:ADAPTER",
+    "tokensan.engine.server.driver": "tokensan.probes.adapters.builtin.health:ADAPTER",
     "transformers.generation.utils": f"{_HF}.generate:ADAPTER",
     "transformers.generation.continuous_batching.continuous_api": f"{_HF}.batching.adapter:ADAPTER",
     "transformers.cli.serving.utils": f"{_HF}.batching.server:ADAPTER",

@@ -4,9 +4,16 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engine, write_tiny_model
+from tests.support.engine import (
+    BYSTANDER,
+    edited_model,
+    generate,
+    guarded,
+    listen,
+    new_engine,
+    write_tiny_model,
+)
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.exporters.spans import SpanBuilder
@@ -23,11 +30,7 @@ MODULES += ["mlp.up_proj", "mlp.down_proj", "input_layernorm", "post_attention_l
 
 
 def edited(folder, edit):
-    path = write_tiny_model(folder / "model", layers=LAYERS) / "model.safetensors"
-    weights = {name: weight.clone() for name, weight in load_file(path).items()}
-    edit(weights)
-    save_file(weights, path)
-    return path.parent
+    return edited_model(folder, edit, layers=LAYERS)
 
 
 def with_nan(folder, name, index=3):
@@ -35,7 +38,8 @@ def with_nan(folder, name, index=3):
 
 
 def incidents(folder):
-    return [incident for incident in assemble(stored(folder)) if not incident.is_notice]
+    """Those of requests. A broken weight has one of its own as well."""
+    return [each for each in assemble(stored(folder)) if each.request_id and not each.is_notice]
 
 
 def origin_in(model, folder, policy="drop", **options):

@@ -25,6 +25,7 @@ from tokensan.probes import (
     contained,
     current_policy,
 )
+from tokensan.probes.adapters.builtin import health, weights
 from tokensan.probes.adapters.builtin.audits import Auditor
 from tokensan.probes.adapters.builtin.origins import Origins
 from tokensan.probes.attaching.patching import Coverage
@@ -124,6 +125,7 @@ class Listener:
             find_request=self._find,
             max_sampled_width=engine.config.num_drafts + 1,
         )
+        self._weights = weights.check(engine)
         self._requests = engine.scheduler.requests
         self._steps: deque[tuple[Step, dict[str, Any]]] = deque(maxlen=_LINGER_STEPS)
         self._step = self._session.dummy
@@ -136,6 +138,8 @@ class Listener:
         step = self._session.step(request_ids, stamp=Stamp(number, current_policy()))
         self._step = self._inside.enter_context(step)
         self._steps.append((step, {each: self._requests[each] for each in request_ids}))
+        if self._weights.are_in_doubt:
+            self._weights.before_step(step, request_ids)
 
     def async_output(self, request_id: str, ids: list[int], fields: dict[str, Any]) -> None:
         position = fields["first_placeholder"]
@@ -216,9 +220,8 @@ class Listener:
             if (request := requests.get(request_id)) is not None:
                 details = functools.partial(_details, request, self._model)
                 client_id, prompt = request.origin.client_id, request.prompt
-                return Request(
-                    client_id, prompt, len(prompt), details=details, is_internal=request.is_hidden
-                )
+                is_ours = request.is_hidden or request.origin.endpoint == health.ENDPOINT
+                return Request(client_id, prompt, len(prompt), details=details, is_internal=is_ours)
         return None
 
 
