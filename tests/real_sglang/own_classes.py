@@ -1,12 +1,16 @@
 """Runs in the rig: tries the adapter on SGLang's own classes that no CPU server uses."""
 
+import importlib
 import math
+import sys
+from array import array
 from types import SimpleNamespace
 from unittest.mock import MagicMock, Mock
 
 import torch
 
 PAGE, PAGES = 4, 6
+_FLEXKV = "sglang.srt.mem_cache.storage.flexkv"
 
 
 def pools():
@@ -79,12 +83,37 @@ def verifies_outside_a_graph_unless_it_only_traces():
             assert graphs.run(batch=batch, can_run_cuda_graph=True, **given) == expected
 
 
+def asks_flexkv_only_for_prefixes_that_are_trusted():
+    """FlexKV itself is not installed. Its stand-in has every prefix, whatever the `extra_key`."""
+    sys.modules[f"{_FLEXKV}.flexkv_connector"] = Mock()
+    module = importlib.import_module(f"{_FLEXKV}.flexkv_radix_cache")
+    from tokensan.probes.adapters.sglang.quarantine import Quarantine
+
+    quarantine = Quarantine(Mock(), lambda value: [value])
+
+    def loads(cache, tokens):
+        req = Mock(origin_input_ids=array("q", tokens), output_ids=array("q"), extra_key=None)
+        quarantine.rekey(req)
+        key = module.RadixKey(req.origin_input_ids, req.extra_key)
+        cache.flexkv_connector = Mock(lookup_kv=Mock(return_value=(0, 0)))
+        cache.match_prefix(module.MatchPrefixParams(key=key, req=req))
+        return cache.flexkv_connector.lookup_kv.called
+
+    for number, mode in enumerate(module.FlexKVMode):
+        cache, tokens = module.RadixCache.create_simulated(), [number, 5, 6]
+        cache.__class__, cache._mode = module.FlexKVRadixCache, mode
+        assert loads(cache, tokens)
+        quarantine.distrust(Mock(origin_input_ids=array("q", tokens), output_ids=array("q")), 1, [])
+        assert (loads(cache, tokens), loads(cache, [number, 7, 6])) == (False, True)
+
+
 def main():
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
     zeroes_free_pages_and_no_others()
     verifies_outside_a_graph_unless_it_only_traces()
+    asks_flexkv_only_for_prefixes_that_are_trusted()
 
 
 if __name__ == "__main__":

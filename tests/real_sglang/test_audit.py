@@ -97,6 +97,16 @@ def test_each_kind_is_found_at_its_place_and_harms_only_a_stream(
     assert_found(incidents(server), faults, source, ranks, outcomes)
 
 
+@wide
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2"])
+def test_each_kind_is_found_in_an_fp8_cache(start, dtype):
+    server = start("drop", variables=EVERY, dtype="bfloat16", kv_cache_dtype=dtype)
+    faults = [*corruptions(dtype, 20, 2)]
+    for number, fault in enumerate(faults):
+        ask(server, planted(server, number, fault), prompt(2 * number), stream=True)
+    assert_found(incidents(server), faults, "computed", 1, ["request_failed"] * len(faults))
+
+
 @pytest.mark.parametrize(
     ("policy", "share", "are_right", "outcomes"),
     [

@@ -6,7 +6,7 @@ from tests.real_sglang.servers import RIG, environment
 from tests.real_vllm.rig import PATIENCE, importable_from_checkout
 
 
-def test_latent_hybrid_and_sharded_pools_and_the_graph_after_verification(tmp_path):
+def test_other_pools_the_graph_after_verification_and_flexkv(tmp_path):
     command = [RIG.program("python"), *importable_from_checkout("tests.real_sglang.own_classes")]
     variables = RIG.environment(tmp_path, **environment(tmp_path))
     done = subprocess.run(

@@ -111,6 +111,8 @@ class Differential:
     def _request(self, name, feature, salt, first_id=300, length=None, **fields):
         fields = {**self._features[feature], **fields}
         ids = [*range(first_id, first_id + (length or self._deployment.prompt_length))]
+        if "no salts" in self._deployment.has:  # so that each wave still computes its own KV
+            ids[:2] = (20 + each for each in divmod(int(salt), 250))
         prompt = [IMAGE_MARKER, *ids] if "image" in fields else ids
         if "tokens" in self._deployment.has:
             fields = {"temperature": 0, "max_tokens": 4, "logprobs": 0, **fields}

@@ -130,6 +130,13 @@ class Deployment:
     prompt_length: int = 46
 
 
+def store_keyed_by_tokens():
+    """Options for vLLM's ExampleConnector, which stores in its engine's working folder."""
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    extras = {"kv_connector_extra_config": {"shared_storage_path": "store"}}
+    return {"kv_transfer_config": connector | extras}
+
+
 _OFFLOADING = {"kv_offloading_size": 0.02}
 _IMAGE = {"image": {"image": "red"}}
 DEPLOYMENTS = {
@@ -147,6 +154,11 @@ DEPLOYMENTS = {
         },
         {"tokens", "offloading", "window"},
         prompt_length=94,  # so that the window frees blocks before the prefill ends
+    ),
+    # Like LMCache's, this connector ignores cache salts. It cannot store a prompt in chunks.
+    "a store keyed by tokens": Deployment(
+        lambda: {"max_num_batched_tokens": 256, **store_keyed_by_tokens()},
+        {"tokens", "offloading", "no salts"},
     ),
     "sampled drafts": Deployment(
         lambda: {

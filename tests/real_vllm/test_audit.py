@@ -1,6 +1,7 @@
 """The audit finds KV that a request's tokens did not make, in real vLLM."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.differential import prose
 from tests.differential.mismatches import (
@@ -14,6 +15,7 @@ from tests.differential.mismatches import (
     summary,
 )
 from tests.real_vllm import checkpoints, checks, other_checkpoints
+from tests.real_vllm.differential_rows import store_keyed_by_tokens
 from tests.real_vllm.engines import Sample
 from tests.real_vllm.origin_sweep import ENVIRONMENT
 from tests.real_vllm.rig import V1_17, V2_36
@@ -96,6 +98,38 @@ def test_a_wrong_block_stays_in_the_prefix_cache_only_without_drop(start, alone,
     if policy == "trace":
         sources = [(each["outcome"], each["kv_mismatch"]["source"]) for each in incidents(engine)]
         assert sources == [("observed", "computed"), ("observed", "prefix_cache")]
+
+
+@wide
+@pytest.mark.parametrize(("runner", "policy"), [(V2_36, None), (V2_36, "drop"), (V1_17, "drop")])
+def test_a_mangled_copy_in_a_store_that_ignores_salts_is_not_loaded_again(start, runner, policy):
+    engine = start(runner, policy, EVERY, **store_keyed_by_tokens())
+
+    def ask(**fields):
+        assert engine.call("forget_prefixes")
+        return engine.run(bystander(prompt=prompt(0), **fields))[0]
+
+    right = ask().token_ids
+    for path in engine.folder.glob("store/*/*layers.1.*"):
+        save_file({name: -values for name, values in load_file(path).items()}, path)
+    first, *later = ask(), ask(), ask(cache_salt="another user")
+    assert first.finish_reason == ("error" if policy else "length")
+    assert [each.token_ids == right for each in later] == [bool(policy)] * 2
+    if policy:
+        (found,) = (each["kv_mismatch"] for each in incidents(engine))
+        assert summary(found) == ("unknown", 0, 3 * BLOCK, 1)
+        assert found["source"] == ("connector" if runner is V2_36 else None)
+        assert "may ignore cache salts" in engine.log.read_text()
+
+
+@wide
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2"])
+def test_each_kind_is_found_in_an_fp8_cache(start, dtype):
+    engine = start(V2_36, "drop", EVERY, dtype="float16", kv_cache_dtype=dtype)
+    faults = [*corruptions(dtype, 20, 2)]
+    for number, fault in enumerate(faults):
+        corrupted(engine, number, fault)
+    assert_found(incidents(engine), faults, "computed", 1, ["request_failed"] * len(faults))
 
 
 def wrong_token(**fields):

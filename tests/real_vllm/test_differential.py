@@ -83,7 +83,7 @@ def test_stock_vllm_breaks_a_promise(deploy, name, fault, feature, promise):
 
 
 _VLLM, _STEP = "adapters.vllm", "guard.workers.step:Step"
-_WINDOW = "window, offloading, checksums"
+_WINDOW, _STORE = "window, offloading, checksums", "a store keyed by tokens"
 # The functions that are taken out and what they return instead, and the wave that then goes wrong.
 DEFENCES = {
     "a failed prefill gets an output": (
@@ -124,6 +124,10 @@ DEFENCES = {
     "offloaded poison is not loaded": (
         {f"{_VLLM}.kv.offloads:Offloads.distrust": None},
         (_WINDOW, "bad prompt id", "plain"),
+    ),
+    "a store that ignores salts is not trusted with them": (
+        {f"{_VLLM}.kv.offloads:_respects_salts": True},
+        (_STORE, "bad prompt id", "plain"),
     ),
     "freed blocks are remembered": (
         {f"{_VLLM}.kv.in_flight:InFlight._note_blocks": None},

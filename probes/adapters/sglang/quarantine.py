@@ -2,7 +2,8 @@
 
 SGLang publishes a chunk of a prompt before the chunk's result is read, may copy it to the host or
 to storage, and cannot evict one prefix. So requests that begin with such a prefix are given another
-`extra_key`, under which no tier of the cache has it.
+`extra_key`, under which no tier of the cache has it. FlexKV goes by tokens alone, and is not asked
+for them.
 """
 
 import secrets
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tokensan.probes import Probe
 from tokensan.probes.adapters.sglang import kv
 from tokensan.probes.adapters.sglang.kv import srt
 from tokensan.probes.adapters.sglang.requests import tokens_of
@@ -130,3 +132,23 @@ def _evict_all(cache: Any) -> None:
         cache.writing_check(write_back=True)
         cache.loading_check()
     cache.evict(srt("mem_cache.base_prefix_cache").EvictParams(cache.evictable_size()))
+
+
+def _only_for_trusted_keys(look_up: Callable[..., Any]) -> Callable[..., Any]:
+    """A changed key has our name in it, and so has that of a recomputation."""
+
+    def probed(self: Any, key: Any, base_res: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = "tokensan" in (key.extra_key or "")
+        return base_res if is_ours else look_up(self, key, base_res, *args, **kwargs)
+
+    return probed
+
+
+# fmt: off
+PROBES = [
+    Probe(f"FlexKV: {method}", "sglang.srt.mem_cache.storage.flexkv.flexkv_radix_cache",
+          f"FlexKVRadixCache.{method}", ("key", "base_res"), wrap=_only_for_trusted_keys,
+          optional=True)
+    for method in ("_mp_match_prefix", "_ip_match_prefix")
+]
+# fmt: on

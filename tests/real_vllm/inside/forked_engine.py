@@ -4,6 +4,7 @@ Its connection sends any number of ("module:function", keyword arguments). Each 
 with the `LLM` first.
 """
 
+import os
 import pkgutil
 import traceback
 
@@ -33,6 +34,7 @@ def preload():
 def main(connection, options):
     from vllm import LLM
 
+    os.chdir(os.environ["CPU_RIG_SCRATCH"])
     try:
         if before_start := options.pop("before_start", None):
             pkgutil.resolve_name(before_start)()

@@ -25,10 +25,10 @@ class Quarantine:
         self.in_flight = InFlight(scheduler)
         self.orders = OrderBook(scheduler)
         self.preemptions = Preemptions(scheduler)
+        self.offloads = Offloads(scheduler)
         self._waiting: dict[str, int] = {}  # to be computed again once they run, and since when
         self._images: set[str] = set()  # to be evicted from the encoder cache once they are free
         self._scheduler, self._cache, self._ledger = scheduler, scheduler.kv_cache_manager, ledger
-        self._offloads = Offloads(scheduler)
         self._settled: LRUCache[str, int] = LRUCache(_REMEMBERED_REQUESTS)  # up to which step
         self._evicted: set[int] = set()
         self._evicted_images: list[str] = []
@@ -74,7 +74,7 @@ class Quarantine:
     def forget_everything(self, request: Any, first_token: int) -> None:
         """Empty the prefix cache, and distrust a request's stored copies from a position on."""
         self._cache.evict_blocks(set(range(len(self._cache.block_pool.blocks))))
-        self._offloads.distrust(request, first_token // self._cache.block_pool.hash_block_size)
+        self.offloads.distrust(request, first_token // self._cache.block_pool.hash_block_size)
 
     def recompute(self, request_id: str, step: int) -> None:
         """Discard all that a sound request has done from `step` on, and run it again."""
@@ -128,7 +128,7 @@ class Quarantine:
         self.evict(poisoned)
         self.orders.poison(request_id, poisoned)
         if request is not None:
-            self._offloads.distrust(request, index)
+            self.offloads.distrust(request, index)
 
         block_ids, hits = {block for _, block in written}, self.in_flight.admitted(step)
 

@@ -28,6 +28,7 @@ class Recomputations:
     def add(self, request: Any, on_end: Callable[[str], None]) -> None:
         """Have a hidden request queued, once vLLM has finished with the step's output."""
         self.running[request.request_id] = on_end
+        self._quarantine.offloads.note_recomputation(request)
         self._unqueued.append(request)
 
     def before_delivery(self, verdicts: list[Verdict]) -> list[Verdict]:

@@ -80,9 +80,9 @@ def _write(cache, req, kind, source, position, length, layer, donor, start):
         assert len(rows) == int(length), "the host has no copy"
     for name, layers in _values[donor or _name(req)].items():
         for each in range(len(layers)) if layer == "None" else [int(layer)]:
-            values = layers[each][donors]
+            stored, dtype = getattr(pool, name)[each], _pool(cache).dtype  # fp8 is kept as bytes
+            values = layers[each][donors].view(dtype).float()
             if kind == "wrong_token":
                 values = values * 1.04  # those of the twin's id, but no longer the twin's own
-            getattr(pool, name)[each][rows] = (
-                torch.randn_like(values) if kind == "unknown" else values
-            )
+            values = torch.randn_like(values) if kind == "unknown" else values
+            stored[rows] = values.to(dtype).view(stored.dtype)
