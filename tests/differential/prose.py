@@ -16,15 +16,16 @@ def trained_model(name=DENSE):
     return snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
 
 
-def prompts(seed, count, model=DENSE):
+def prompts(seed, count, model=DENSE, lengths=None):
     """Pieces of Python's reference manual. Every third goes on from an earlier one."""
     text = re.sub(r"[ \n]+", " ", " ".join(topics.values()))
     ids = Tokenizer.from_file(f"{trained_model(model)}/tokenizer.json").encode(text).ids
     dice, starts = random.Random(seed), []
+    last_start = len(ids) - (lengths[1] if lengths else 400)
     for number in range(count):
         is_a_repeat = number % 3 == 2
-        starts.append(dice.choice(starts[-16:]) if is_a_repeat else dice.randrange(len(ids) - 400))
-        length = dice.randrange(100, 140) if number % 50 == 49 else dice.randrange(18, 44)
+        starts.append(dice.choice(starts[-16:]) if is_a_repeat else dice.randrange(last_start))
+        length = dice.randrange(*lengths or ((100, 140) if number % 50 == 49 else (18, 44)))
         yield ids[starts[-1] : starts[-1] + length]
 
 

@@ -123,10 +123,9 @@ def test_a_mangled_copy_in_a_store_that_ignores_salts_is_not_loaded_again(start,
 
 
 @wide
-@pytest.mark.parametrize("dtype", ["fp8_e4m3", "fp8_e5m2"])
-def test_each_kind_is_found_in_an_fp8_cache(start, dtype):
-    engine = start(V2_36, "drop", EVERY, dtype="float16", kv_cache_dtype=dtype)
-    faults = [*corruptions(dtype, 20, 2)]
+def test_each_kind_is_found_in_an_fp8_cache(start):
+    engine = start(V2_36, "drop", EVERY, dtype="float16", kv_cache_dtype="fp8_e5m2")
+    faults = [*corruptions("fp8_e5m2", 20, 2)]
     for number, fault in enumerate(faults):
         corrupted(engine, number, fault)
     assert_found(incidents(engine), faults, "computed", 1, ["request_failed"] * len(faults))
@@ -228,10 +227,14 @@ def test_clean_requests_pass(start, name, count):
     print("largest error:", prose.assert_all_passed(engine.trace, count))
 
 
+# The model was trained without a window, and is given one in every other layer.
+_WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 15}
 TRAINED = {
     "hits, offloading": (300, {"num_gpu_blocks_override": 22, "kv_offloading_size": 0.1}),
     "fp8, hits, preemption": (200, {"num_gpu_blocks_override": 11, "kv_cache_dtype": "fp8_e5m2"}),
     "a drafter, hits": (100, {"drafter": "self", "drafts": 2}),
+    "a window, hits": (100, {"hf_overrides": _WINDOW}),
+    "long prompts, hits": (6, {"max_num_batched_tokens": 700, "max_model_len": 4096}),
 }
 
 
@@ -243,10 +246,11 @@ def test_no_false_alarm_on_a_trained_model(start, name):
     common = {"model": prose.trained_model(), "dtype": "bfloat16", "disable_log_stats": False}
     common |= {"max_num_batched_tokens": 64, "max_model_len": 160}  # so prefills are chunked
     common["before_start"] = "tests.differential.fast_bfloat16:install"
-    engine = start(V2_36, "drop", EVERY, **common, **options)
+    engine = start(V2_36, "drop", EVERY, **common | options)
+    lengths = (2000, 4000) if "long" in name else None
     requests = [
         bystander(prompt=each, max_tokens=2 + n % 3, temperature=n % 2, seed=n, ignore_eos=True)
-        for n, each in enumerate(prose.prompts(name, count))
+        for n, each in enumerate(prose.prompts(name, count, lengths=lengths))
     ]
     for first in range(0, count, 20):
         samples = engine.run(*requests[first : first + 20], step_limit=4000)

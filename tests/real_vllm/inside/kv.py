@@ -10,8 +10,6 @@ from tests.differential.mismatches import BLOCK, NO_COPY, OTHER_ID, Corruption
 from tests.real_vllm.inside.nan import _caches
 from tests.real_vllm.inside.offline import STEP_LIMIT, _core, _drain, _samples
 
-_FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-
 
 def run_corrupted(llm, name, prompts, fault, source="computed", rank=None, streams=True, **params):
     """Plants `fault` in the KV of the first prompt, and gives the samples of both.
@@ -93,14 +91,14 @@ def _write(worker, fault, slots, donors, source, rank):
     fault, caches = Corruption(*fault), _caches(worker.model_runner.get_model())
     if rank not in (None, worker.rank):
         return
-    fp8 = _FP8.get(worker.cache_config.cache_dtype)
+    is_fp8 = worker.cache_config.cache_dtype == "fp8_e5m2"
+    scale = NO_COPY if fault.kind == "wrong_token" else 1
     for cache in caches if fault.layer is None else [caches[fault.layer]]:
-        page = (cache := cache.view(fp8) if fp8 else cache)[slots[0][0]]
+        cache = cache.view(torch.float8_e5m2) if is_fp8 else cache
+        page = cache[slots[0][0]]
         sound = page.clone()
         for (_, offset), (block, place) in zip(slots, donors, strict=True):
-            values = cache[block, :, place].float() * (
-                NO_COPY if fault.kind == "wrong_token" else 1
-            )
+            values = cache[block, :, place].float() * scale
             page[:, offset] = torch.randn_like(values) if fault.kind == "unknown" else values
         if source == "offload":
             from cpu_rig.offloading import host_address

@@ -12,6 +12,7 @@ def install():
     from sglang.srt.mem_cache.pool_host import common, mha
 
     common._cuda_host_register = lambda *args: None
+    mha.MHATokenToKVPoolHost.pin_memory = property(lambda pool: False, lambda pool, value: None)
     mha.transfer_kv_direct = _copy_rows
     torch.cpu.Stream.synchronize = lambda stream: None
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):

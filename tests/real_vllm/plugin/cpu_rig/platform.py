@@ -24,7 +24,7 @@ class RigPlatform(Platform):
         vllm_config.parallel_config.disable_custom_all_reduce = True
         if vllm_config.parallel_config.data_parallel_size > 1:
             loopback.install()
-        if vllm_config.kv_transfer_config or vllm_config.cache_config.kv_offloading_size:
+        if vllm_config.cache_config.kv_offloading_size:
             importlib.import_module("cpu_rig.offloading")
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
