@@ -35,6 +35,7 @@ def install():
     torch.cuda.synchronize = torch.cuda.set_stream = torch.Tensor.record_stream = do_nothing
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = do_nothing
     torch.cuda.empty_cache = do_nothing
+    torch.Tensor.cuda = lambda tensor: tensor
     _let_grammar_masks_apply()
 
 

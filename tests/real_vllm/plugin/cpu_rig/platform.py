@@ -1,6 +1,7 @@
 """An out-of-tree platform whose device is the CPU."""
 
 import importlib
+import pkgutil
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -26,6 +27,10 @@ class RigPlatform(Platform):
             loopback.install()
         if vllm_config.cache_config.kv_offloading_size:
             importlib.import_module("cpu_rig.offloading")
+        elif vllm_config.kv_transfer_config:  # 0.17.1 tells a cache's layout by this class
+            connectors = "vllm.distributed.kv_transfer.kv_connector.v1"
+            example = importlib.import_module(f"{connectors}.example_connector")
+            example.TritonAttentionMetadata = pkgutil.resolve_name("cpu_rig.attention:RigMetadata")
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
         if vllm_config.model_config is not None:
