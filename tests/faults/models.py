@@ -24,6 +24,12 @@ def target(folder):
     return _edited(write_tiny_model(folder / "target", vocab_size=VOCAB_SIZE), edit)
 
 
+def is_about_the_overflow(record):
+    """Whether the record is the true report of `target`'s embedding, made as the engine starts."""
+    parameter = (record.get("weight") or {}).get("parameter")
+    return parameter == TABLE.removeprefix("model.") and record["request_id"] is None
+
+
 def drafter(folder, vocab_size=VOCAB_SIZE):
     """The target's first layer, which agrees with the target some of the time."""
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tests.faults.models import is_about_the_overflow
 from tests.support.traces import explain
 
 FAILS, GOES_ON, RAISES = "fails alone", "goes on", "raises at the call"
@@ -122,6 +123,7 @@ def report_of(records):
     """`explain --json`. A trace in which no probe attached, or one broke, shows nothing."""
     events = {record["event"] for record in records}
     assert "probes_attached" in events and "probe_error" not in events, explain(records).stdout
+    records = [record for record in records if not is_about_the_overflow(record)]
     return json.loads(explain(records, "--json").stdout)
 
 

@@ -82,9 +82,9 @@ def test_serving_and_containment_outlive_the_trace_folder(model, tmp_path, misha
             assert_fails_alone(server, TRIGGER, clean)
         assert server.health()["blocks_in_use"] == 0
     log = server.log.read_text()
-    (only,) = re.findall("tokensan: warning: .*", log)
-    assert warning in only
-    assert "3 incidents" in log
+    of_the_model, only = re.findall("tokensan: warning: .*", log)
+    assert "embed_tokens" in of_the_model and warning in only
+    assert "4 incidents" in log
     assert server.process.returncode == 0
 
 
@@ -148,8 +148,8 @@ def test_a_hostile_request_id_cannot_drive_a_terminal(by_default):
 def test_a_hostile_request_id_comes_back_whole_from_json(by_default):
     from_log = tokensan("explain", by_default.log, "--json").stdout
     for report in (by_default.texts["json"], from_log):
-        (incident,) = json.loads(report)["incidents"]
-        assert incident["request_id"] == f"cmpl-{HOSTILE_ID}"
+        ids = [incident["request_id"] for incident in json.loads(report)["incidents"]]
+        assert ids == [None, f"cmpl-{HOSTILE_ID}"]  # the first is the model's overflowed embedding
     traces = json.loads(by_default.texts["spans"])["data"]
     tags = [tag["value"] for trace in traces for span in trace["spans"] for tag in span["tags"]]
     assert any("planted" in str(tag) for tag in tags)

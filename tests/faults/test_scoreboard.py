@@ -86,7 +86,7 @@ def prompt_of_added_tokens():
 
 
 def test_of_the_ids_past_a_drafters_table_only_the_first_is_recorded():
-    (hop,) = forked(on_engine.with_mistake, prompt_of_added_tokens, policy="drop").hops
+    _weight, hop = forked(on_engine.with_mistake, prompt_of_added_tokens, policy="drop").hops
     assert {*hop["input_ids"], hop["min"], hop["max"]} == {ADDED_TOKENS[0], None}
 
 

@@ -234,7 +234,10 @@ TRAINED = {
     "fp8, hits, preemption": (200, {"num_gpu_blocks_override": 11, "kv_cache_dtype": "fp8_e5m2"}),
     "a drafter, hits": (100, {"drafter": "self", "drafts": 2}),
     "a window, hits": (100, {"hf_overrides": _WINDOW}),
-    "long prompts, hits": (6, {"max_num_batched_tokens": 700, "max_model_len": 4096}),
+    "long prompts, hits": (
+        6,
+        {"max_num_batched_tokens": 700, "max_model_len": 4096, "num_gpu_blocks_override": 2000},
+    ),
 }
 
 
