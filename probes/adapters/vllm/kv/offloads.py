@@ -30,6 +30,7 @@ class Offloads:
         self._scheduler = scheduler
         self._salts: LRUCache[Hashable, str] = LRUCache(REMEMBERED_PREFIXES)  # by poisoned hash
         self._unhashed: dict[Any, int] = {}  # requests whose first poisoned block is not full yet
+        self._prompts: LRUCache[int, None] = LRUCache(REMEMBERED_PREFIXES)  # by their hashes
         self._is_watching = False
         self._salts_work = _respects_salts(scheduler.connector)
 
@@ -41,6 +42,8 @@ class Offloads:
         self._unhashed[request] = min(hash_index, self._unhashed.get(request, hash_index))
         self._note_hashes()
         if not self._salts_work:
+            if hash_index * self._block_size < request.num_prompt_tokens:
+                self._prompts[_hash_of_prompt(request)] = None
             warn_once(
                 "unsalted connector",
                 "warning: the KV connector may have stored wrong KV, and may ignore cache salts. "
@@ -52,6 +55,10 @@ class Offloads:
         if self._scheduler.connector is not None and not self._salts_work:
             self._forbid_loading(request)
 
+    @property
+    def _block_size(self) -> int:
+        return int(self._scheduler.kv_cache_manager.block_pool.hash_block_size)
+
     def _forbid_loading(self, request: Any) -> None:
         self._watch_the_scheduler()
         setattr(request, _READS_NOTHING, True)
@@ -60,8 +67,7 @@ class Offloads:
         """Return a hash of the prefix that each full block ends, of what the connector goes by."""
         if self._salts_work:
             return list(request.block_hashes)
-        size = self._scheduler.kv_cache_manager.block_pool.hash_block_size
-        tokens, hashes = request.all_token_ids, [0]
+        size, tokens, hashes = self._block_size, request.all_token_ids, [0]
         for end in range(size, len(tokens) + 1, size):
             hashes.append(hash((hashes[-1], *tokens[end - size : end])))
         return hashes[1:]
@@ -89,6 +95,8 @@ class Offloads:
             request.update_block_hashes()
 
     def _must_not_load(self, request: Any) -> bool:
+        if self._prompts and _hash_of_prompt(request) in self._prompts:
+            return True
         return hasattr(request, _READS_NOTHING) or self._salt_for(request) is not None
 
     def _watch_the_scheduler(self) -> None:
@@ -116,6 +124,11 @@ class Offloads:
 
         scheduler.add_request = add_request
         connector.get_num_new_matched_tokens = get_num_new_matched_tokens
+
+
+def _hash_of_prompt(request: Any) -> int:
+    """LMCache can store a prompt's last block though it is not full, for that very prompt."""
+    return hash(tuple(request.all_token_ids[: request.num_prompt_tokens]))
 
 
 def _respects_salts(connector: Any) -> bool:
