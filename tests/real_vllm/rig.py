@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.real_vllm import checkpoints, drafter_checkpoints
 from tests.support.client import PATIENCE
 from tests.support.fork_server import kill_group
+from tests.support.live_files import records_so_far
 from tests.support.rigs import CHECKOUT, RIGS
 
 DRAFT_TOKENS = 4
@@ -115,7 +116,7 @@ class Trace:
 
     def records(self, event=None):
         files = sorted(self.folder.glob("*.jsonl"))
-        records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+        records = [record for file in files for record in records_so_far(file)]
         return [record for record in records if event in (None, record["event"])]
 
 

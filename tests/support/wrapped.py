@@ -1,7 +1,6 @@
 """Small Python programs run as real processes, with or without `tokensan run`."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import time
 
 import psutil
 
+from tests.support.live_files import records_so_far
 from tokensan.cli.run import STARTUP_FOLDER
 
 TOKENSAN = [sys.executable, "-m", "tokensan.cli"]
@@ -90,7 +90,7 @@ def is_gone(pid):
 def stored(folder, event=None):
     """The records under `folder`, parsed strictly."""
     paths = sorted(folder.rglob("recovered_chain_trace*.jsonl"))
-    records = [json.loads(line) for path in paths for line in path.read_bytes().splitlines()]
+    records = [record for path in paths for record in records_so_far(path)]
     return [record for record in records if event in (None, record["event"])]
 
 
