@@ -5,15 +5,8 @@ import random
 import pytest
 import torch
 
-from tests.support.engine import (
-    BYSTANDER,
-    edited_model,
-    generate,
-    guarded,
-    listen,
-    new_engine,
-    write_tiny_model,
-)
+from tests.faults.models import with_edit
+from tests.support.engine import BYSTANDER, generate, guarded, listen, new_engine, write_tiny_model
 from tests.support.traces import assemble
 from tests.support.wrapped import stored
 from tokensan.exporters.spans import SpanBuilder
@@ -30,7 +23,7 @@ MODULES += ["mlp.up_proj", "mlp.down_proj", "input_layernorm", "post_attention_l
 
 
 def edited(folder, edit):
-    return edited_model(folder, edit, layers=LAYERS)
+    return with_edit(write_tiny_model(folder / "model", layers=LAYERS), edit)
 
 
 def with_nan(folder, name, index=3):
@@ -38,8 +31,10 @@ def with_nan(folder, name, index=3):
 
 
 def incidents(folder):
-    """Those of requests. A broken weight has one of its own as well."""
-    return [each for each in assemble(stored(folder)) if each.request_id and not each.is_notice]
+    """All but the one that a broken weight gets as the engine starts."""
+    at_start = [each for each in stored(folder, "weight_broken") if each["request_id"] is None]
+    records = [each for each in stored(folder) if each not in at_start]
+    return [incident for incident in assemble(records) if not incident.is_notice]
 
 
 def origin_in(model, folder, policy="drop", **options):

@@ -6,15 +6,17 @@ import torch
 from smg_grpc_proto import vllm_engine_pb2 as messages
 from smg_grpc_proto import vllm_engine_pb2_grpc as service
 
+from tests.faults.models import with_edit
 from tests.support.client import fetch
-from tests.support.engine import BYSTANDER, edited_model, generate, guarded, new_engine, server
+from tests.support.engine import BYSTANDER, generate, guarded, new_engine, server, write_tiny_model
 from tests.support.wrapped import stored
 
 KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 
 def filled(folder, name, value, rows=slice(None)):
-    return edited_model(folder, lambda weights: weights[name][rows].fill_(value))
+    model = write_tiny_model(folder / "model")
+    return with_edit(model, lambda weights: weights[name][rows].fill_(value))
 
 
 def broken(folder):

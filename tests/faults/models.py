@@ -21,7 +21,7 @@ def target(folder):
         weights[HEAD][ADDED_TOKENS.start :] = 0
         weights[TABLE][OVERFLOWED_TOKEN] = (1e6 * weights[TABLE][OVERFLOWED_TOKEN]).half()
 
-    return _edited(write_tiny_model(folder / "target", vocab_size=VOCAB_SIZE), edit)
+    return with_edit(write_tiny_model(folder / "target", vocab_size=VOCAB_SIZE), edit)
 
 
 def is_about_the_overflow(record):
@@ -41,7 +41,7 @@ def drafter(folder, vocab_size=VOCAB_SIZE):
     model = write_tiny_model(folder / "drafter", vocab_size=VOCAB_SIZE, layers=1)
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"vocab_size": vocab_size}))
-    return _edited(model, edit)
+    return with_edit(model, edit)
 
 
 def padded(folder, stored_rows):
@@ -53,10 +53,10 @@ def padded(folder, stored_rows):
                 weights[name], (0, 0, 0, stored_rows - VOCAB_SIZE)
             )
 
-    return _edited(write_tiny_model(folder / "padded", vocab_size=VOCAB_SIZE), edit)
+    return with_edit(write_tiny_model(folder / "padded", vocab_size=VOCAB_SIZE), edit)
 
 
-def _edited(model, edit):
+def with_edit(model, edit):
     file = model / "model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(file).items()}
     edit(weights)

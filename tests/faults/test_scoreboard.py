@@ -7,7 +7,7 @@ import pytest
 
 from tests.faults import on_engine, on_transformers, on_vllm, score
 from tests.faults.engine_scenes import KINDS, LOOK_ALIKES
-from tests.faults.models import ADDED_TOKENS
+from tests.faults.models import ADDED_TOKENS, is_about_the_overflow
 from tests.support.forked import forked
 from tests.support.host_reads import HostReads
 from tests.support.traces import explain
@@ -86,7 +86,8 @@ def prompt_of_added_tokens():
 
 
 def test_of_the_ids_past_a_drafters_table_only_the_first_is_recorded():
-    _weight, hop = forked(on_engine.with_mistake, prompt_of_added_tokens, policy="drop").hops
+    weight, hop = forked(on_engine.with_mistake, prompt_of_added_tokens, policy="drop").hops
+    assert is_about_the_overflow(weight)
     assert {*hop["input_ids"], hop["min"], hop["max"]} == {ADDED_TOKENS[0], None}
 
 

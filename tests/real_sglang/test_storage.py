@@ -7,7 +7,6 @@ import pytest
 from tests.differential.mismatches import PROMPT_LENGTH, prompt
 from tests.real_sglang.differential_rows import HOST
 from tests.real_sglang.servers import request
-from tests.support.wrapped import wait_until
 
 pytestmark = pytest.mark.wide
 STORAGE = HOST | {
@@ -22,12 +21,7 @@ _IN_A_PUBLISHED_CHUNK = 21 + 1 - PROMPT_LENGTH
 def ask(server, fault=None, seed=0):
     """Gives the tokens, and how much of the prompt came from storage. Only storage keeps any."""
     _, reply = server.post("/generate", request(fault, prompt(seed), stream=False))
-
-    def flushes():
-        with server._open("/flush_cache") as response:
-            return response.status == 200
-
-    wait_until(flushes)
+    assert server.is_idle_with_no_leak()  # which flushes the cache
     tiers = reply.get("meta_info", {}).get("cached_tokens_details") or {}
     return reply.get("output_ids"), tiers.get("storage", 0)
 

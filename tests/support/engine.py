@@ -6,8 +6,6 @@ import os
 from types import SimpleNamespace
 from unittest import mock
 
-from safetensors.torch import load_file, save_file
-
 from tokensan.cli.demo.server import TRIGGER, command_for, running
 from tokensan.engine import hooks
 from tokensan.engine.config import DEFECTS, EngineConfig
@@ -22,15 +20,6 @@ __all__ = ["BYSTANDER", "DEFECTS", "TRIGGER", "VOCAB_SIZE", "write_tiny_model"]
 
 VOCAB_SIZE = 1000
 BYSTANDER = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": 24, "ignore_eos": True}
-
-
-def edited_model(folder, edit, **shape):
-    """Writes a tiny checkpoint whose weights `edit` has changed in place."""
-    path = write_tiny_model(folder / "model", **shape) / "model.safetensors"
-    weights = {name: weight.clone() for name, weight in load_file(path).items()}
-    edit(weights)
-    save_file(weights, path)
-    return path.parent
 
 
 def defect_flags(model, defect):
